@@ -1,0 +1,124 @@
+"""gpupool's exceptions. Each also derives from the error that the standard library raises in its place."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+import warnings
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import ProcessError
+from typing import Any
+
+
+class Error(ProcessError):
+    """Base of gpupool's errors. An attribute is None, or empty, where it does not apply."""
+
+    __module__ = "gpupool"
+
+    worker: int | None = None
+    pid: int | None = None
+    gpus: tuple[str, ...] = ()
+    task_index: int | None = None
+
+    def __init__(self, message: str, **attributes: Any) -> None:
+        self.args = (message,)
+        vars(self).update(attributes)
+
+    def __str__(self) -> str:
+        facts = {"task": self.task_index, "worker": self.worker, "pid": self.pid}
+        where = [f"{name} {value}" for name, value in facts.items() if value is not None]
+        if self.gpus:
+            where.append(f"GPU {','.join(self.gpus)}")
+        headline, newline, details = str(self.args[0]).partition("\n")
+        return f"{headline} [{', '.join(where)}]{newline}{details}" if where else str(self.args[0])
+
+    __repr__ = Exception.__repr__
+
+
+class WorkerDiedError(Error, BrokenProcessPool):
+    """A worker ended in the middle of a task. The pool has replaced it and goes on."""
+
+    __module__ = "gpupool"
+
+    exitcode: int | None = None
+    """As in `Process.exitcode`: negative for a signal."""
+    stack: str = ""
+    """The worker's Python stack, where a fatal signal left one."""
+
+
+class TaskTimeoutError(Error, TimeoutError):
+    """A task ran for longer than `task_timeout`."""
+
+    __module__ = "gpupool"
+
+    timeout: float | None = None
+
+
+class WorkerStartError(Error, BrokenProcessPool):
+    """A worker could not start. `__cause__` is the reason."""
+
+    __module__ = "gpupool"
+
+
+class DeviceError(Error, RuntimeError, ValueError):
+    """A GPU that was asked for is missing, or a task left its GPU unusable."""
+
+    __module__ = "gpupool"
+
+
+class SerializationError(Error, pickle.PicklingError):
+    """Something could not be sent to another process, or loaded there."""
+
+    __module__ = "gpupool"
+
+    path: str | None = None
+    """The way to the culprit, such as ``dataset.transform.lock``."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        also = vars(type(self)).get("_also")
+        if also is None:
+            return type(self), self.args, vars(self)
+        return serialization_error, (self.args[0], None, also), vars(self)
+
+
+@functools.cache
+def _variant(also: tuple[type, ...]) -> type[SerializationError]:
+    bases = (SerializationError, *also)
+    distinct = tuple(b for b in bases if not any(o is not b and issubclass(o, b) for o in bases))
+    return type("SerializationError", distinct, {"__module__": "gpupool", "_also": also})
+
+
+def serialization_error(
+    message: str, cause: BaseException | None, also: tuple[type, ...] = (), **attributes: Any
+) -> SerializationError:
+    """Make a SerializationError that an ``except`` clause written for `cause` catches too."""
+    kinds = (TypeError, AttributeError, ImportError, ValueError, RuntimeError)
+    like = tuple(kind for kind in kinds if isinstance(cause, kind))[:1]
+    error = _variant((*also, *like))(message, **attributes)
+    error.__cause__ = cause
+    return error
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # a broken __str__ must not hide the error
+        return type(error).__name__
+
+
+_said: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Warn, from any thread, without ever raising: a filter set to "error" must not stop a pool."""
+    if message in _said:
+        return
+    _said.add(message)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gpupool"):
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(f"gpupool: {message}", RuntimeWarning, stacklevel=level)
+    except RuntimeWarning as warning:
+        print(warning, file=sys.stderr)
