@@ -1,0 +1,1 @@
+"""Starting processes: the forkservers, device placement, and what a child does before it runs user code."""

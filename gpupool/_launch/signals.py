@@ -1,0 +1,56 @@
+"""How children answer signals.
+
+A scheduler or a terminal signals every process of a job. A worker leaves the decision to its parent: if the
+parent handles the signal, so as to save a checkpoint, the worker carries on. A Process behaves as usual.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+JOB_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+
+def ignored_here() -> list[int]:
+    return [signum for signum in JOB_SIGNALS if signal.getsignal(signum) == signal.SIG_IGN]
+
+
+def _survives(pid: int, signum: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+        masks = [int(line.split()[1], 16) for line in status if line.startswith(("SigCgt", "SigIgn"))]
+        return any(mask >> (signum - 1) & 1 for mask in masks) or not masks
+    return False
+
+
+def _set_standard(signum: int) -> None:
+    signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
+
+
+def set_for_process(ignored: list[int]) -> None:
+    for signum in *JOB_SIGNALS, signal.SIGTTOU:
+        _set_standard(signum)
+    for number in ignored:  # as an exec would pass on, from nohup for one
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def set_for_worker(parent: int) -> None:
+    def follow_parent(signum: int, frame: object) -> None:
+        if not _survives(parent, signum):
+            signal.signal(signum, signal.SIG_DFL)
+            os.kill(os.getpid(), signum)
+
+    def restore_in_fork() -> None:  # or terminate() would not stop a process that a task forks
+        for signum in JOB_SIGNALS:
+            if signal.getsignal(signum) is follow_parent:
+                _set_standard(signum)
+
+    for signum in JOB_SIGNALS:
+        signal.signal(signum, follow_parent)
+        signal.siginterrupt(signum, False)
+    os.register_at_fork(after_in_child=restore_in_fork)
+    # Our group is in the terminal's background, where reading it would stop us for good.
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
