@@ -1,0 +1,1 @@
+"""Running tasks: a scheduler with no I/O, the driver that feeds it events, and the worker's loop."""

@@ -1,0 +1,36 @@
+"""What every worker needs a copy of goes into Ray's object store once, and from there to each node once."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import ray
+
+from gpupool._engine.cluster.transit import portable
+from gpupool._wire.bundles import Sealed
+from gpupool._wire.payload import LARGE, weight
+from gpupool._wire.shared import ELSEWHERE
+from gpupool._wire.units import Unit
+
+
+class Store:
+    """Each entry lasts for as long as what it was made from."""
+
+    def __init__(self) -> None:
+        self._entries: weakref.WeakKeyDictionary[Unit | Sealed, Any] = weakref.WeakKeyDictionary()
+
+    def parcel(self, unit: Unit) -> Any:
+        """The unit's parcel or, if that is large, a reference to it."""
+        if unit not in self._entries:
+            parcel = portable(unit.parcel(ELSEWHERE))
+            self._entries[unit] = ray.put(parcel) if weight(parcel.packed) >= LARGE else parcel
+        return self._entries[unit]
+
+    def bundle(self, sealed: Sealed) -> Any:
+        if sealed not in self._entries:
+            self._entries[sealed] = ray.put(portable(sealed.bundle(ELSEWHERE)))
+        return self._entries[sealed]
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,0 +1,228 @@
+"""A fleet on this machine. It owns every worker's descriptors, and never blocks except in one `poll`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from gpupool._engine.board import CLAIMED, REVOKED, STARTED, Board
+from gpupool._engine.fleet import Events
+from gpupool._engine.lane import Lane
+from gpupool._engine.protocol import Work
+from gpupool._launch import relay
+from gpupool._launch.child import Child, kill_all, start_error
+from gpupool._launch.launcher import Launcher
+from gpupool._wire.bundles import Sealed
+from gpupool._wire.channel import Kind
+from gpupool._wire.descriptors import Descriptor, close_on_fork
+from gpupool._wire.framing import Message
+from gpupool._wire.units import Unit, with_links
+
+_WORK, _RESULTS = int(Kind.WORK), int(Kind.RESULTS)
+_IN, _OUT = select.POLLIN, select.POLLOUT
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Worker:
+    slot: int
+    child: Child
+    board: Board
+    units: set[int]
+    log_levels: relay.LogLevels
+    backlogged: bool = False
+
+
+class LocalFleet:
+    batch_seconds = 0.002
+    is_local = True
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self.devices: Sequence[Any] = [launcher.gpus_of(index) for index in range(launcher.count)]
+        self._workers: dict[int, _Worker] = {}
+        self._by_fd: dict[int, _Worker] = {}
+        self._to_inspect: list[_Worker] = []
+        self._poll = select.poll()
+        bell = close_on_fork(Descriptor(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)))
+        self._bell: Descriptor | None = bell
+        self._bell_fd = bell.fileno()
+        self._poll.register(bell, _IN)
+        self.prepare_call = launcher.levels.refresh
+
+    def wake(self) -> None:
+        # No lock, as a signal handler may be the caller. Our reference keeps the descriptor open meanwhile.
+        if (bell := self._bell) is not None:
+            with contextlib.suppress(OSError):  # closed by a fork
+                os.eventfd_write(bell.fileno(), 1)
+
+    def wait(self, timeout: float | None, events: Events) -> None:
+        if self._to_inspect:
+            timeout = 0
+        for fd, ready in self._poll.poll(timeout if timeout is None else min(timeout, 3600) * 1000):
+            worker = self._by_fd.get(fd)
+            if worker is None:
+                if fd == self._bell_fd:
+                    os.eventfd_read(fd)
+            elif fd != worker.child.channel.fileno():
+                self._check_leash(worker, events)
+            else:
+                if ready & _OUT:
+                    self._flush(worker)
+                if ready & ~_OUT:
+                    self._read(worker, events)
+        while self._to_inspect:
+            worker = self._to_inspect.pop()
+            if self._workers.get(worker.slot) is worker:
+                claimed, started = worker.board.words[CLAIMED], worker.board.words[STARTED]
+                self._collect(worker, claimed, events)
+                events.on_inspected(worker.slot, claimed, started / 1e9)
+
+    def _watch(self, worker: _Worker, fd: int) -> None:
+        self._by_fd[fd] = worker
+        self._poll.register(fd, _IN)
+
+    def _unwatch(self, fd: int) -> None:
+        if self._by_fd.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def _read(self, worker: _Worker, events: Events) -> None:
+        channel = worker.child.channel
+        if messages := channel.read():
+            self._handle(worker, messages, events)
+        elif channel.closed:  # the leash will say why
+            self._unwatch(channel.fileno())
+
+    def _handle(self, worker: _Worker, messages: list[Message], events: Events) -> None:
+        for kind, message in messages:
+            if kind == _RESULTS:
+                events.on_results(worker.slot, *message)
+            elif kind == Kind.READY:
+                worker.child.poll(until_started=True)  # for its pid
+                events.on_ready(worker.slot)
+            elif kind == Kind.START_FAILED:
+                worker.child.poll(until_started=True)
+                events.on_start_failure(worker.child.start_failure(message))
+            else:
+                relay.deliver(kind, message)
+
+    def _collect(self, worker: _Worker, claimed: int, events: Events) -> None:
+        """Pass on every outcome from before the task `claimed`: those it sent, then those it journaled."""
+        self._handle(worker, list(worker.child.channel.arrived()), events)
+        ticket, count = events.journaled_before(worker.slot, claimed)
+        if count:
+            events.on_results(worker.slot, ticket, worker.board.journal(ticket, count), False, 0.0, 0, False)
+
+    def _check_leash(self, worker: _Worker, events: Events) -> None:
+        child = worker.child
+        self._unwatch(child.leash.fileno())
+        if child.poll() is None:
+            self._watch(worker, child.leash.fileno())
+            return
+        if child.refusal:
+            events.on_start_failure(child.start_failure())
+        if child.server_died:  # the kernel's kill is on its way: let the worker start nothing meanwhile
+            worker.board.words[REVOKED] = 1 << 62
+            time.sleep(0.001)
+        claimed = worker.board.words[CLAIMED]
+        self._collect(worker, claimed, events)
+        self._unwatch(child.channel.fileno())
+        events.on_exit(worker.slot, claimed, child.death())
+        del self._workers[worker.slot]
+        child.close()
+
+    def _flush(self, worker: _Worker) -> None:
+        channel = worker.child.channel
+        try:
+            backlogged = not channel.flush(block=False)
+        except OSError as error:  # the message is cut short, so this worker can be told nothing more
+            raise start_error(error, **worker.child.where()) from error
+        if backlogged != worker.backlogged and channel.fileno() in self._by_fd:
+            worker.backlogged = backlogged
+            self._poll.modify(channel.fileno(), _IN | _OUT if backlogged else _IN)
+
+    def _post(self, worker: _Worker, kind: int, message: object = None) -> None:
+        if not worker.child.channel.send(kind, message, block=False):
+            self._flush(worker)
+
+    def launch(self, slot: int, body: Sealed, replays: Sequence[Sealed]) -> None:
+        try:
+            board = Board()
+        except OSError as error:
+            raise start_error(error, worker=slot) from error
+        child = self._launcher.start(slot, body)
+        units = {unit.id for sealed in (body, *replays) for unit in with_links(sealed.units.values())}
+        worker = self._workers[slot] = _Worker(slot, child, board, units, self._launcher.levels.levels)
+        self._watch(worker, child.leash.fileno())
+        self._watch(worker, child.channel.fileno())
+        gpus = self._launcher.visible_uuids(self.devices[slot])
+        self._post(worker, Kind.SETUP, (board.file, [sealed.bundle(gpus) for sealed in replays]))
+        del board.file
+
+    def send(self, slot: int, work: Work, units: Sequence[Unit]) -> None:
+        worker = self._workers[slot]
+        worker.board.words[REVOKED] = 0  # it is sent nothing while it holds a revoked task
+        known = worker.units
+        if missing := [unit for unit in units if unit.id not in known]:
+            gpus = self._launcher.visible_uuids(self.devices[slot])
+            self._post(worker, Kind.UNITS, [unit.parcel(gpus) for unit in missing])
+            known.update(unit.id for unit in missing)
+        if worker.log_levels is not self._launcher.levels.levels:
+            worker.log_levels = self._launcher.levels.levels
+            self._post(worker, Kind.LOG_LEVELS, worker.log_levels)
+        self._post(worker, _WORK, tuple(work))
+
+    def forget(self, units: Sequence[tuple[int, bool]]) -> None:
+        for worker in self._workers.values():
+            if held := [entry for entry in units if entry[0] in worker.units]:
+                worker.units.difference_update(unit_id for unit_id, _ in held)
+                self._post(worker, Kind.FORGET, held)
+
+    def open_lane(self, slot: int, ticket: int) -> Lane | None:
+        worker = self._workers[slot]
+        child = worker.child
+        if worker.backlogged or worker.log_levels is not self._launcher.levels.levels:
+            return None
+        self._unwatch(child.channel.fileno())
+        self._unwatch(child.leash.fileno())
+        return Lane(slot, child.channel, worker.units, ticket, child.where)
+
+    def close_lane(self, lane: Lane, events: Events) -> None:
+        worker = self._workers[lane.slot]
+        self._watch(worker, worker.child.leash.fileno())
+        if lane.is_sound:
+            self._watch(worker, worker.child.channel.fileno())
+            self._flush(worker)
+            self._handle(worker, lane.unread, events)
+        else:
+            worker.child.channel.close()
+
+    def freeze(self, slot: int, ticket: int) -> None:
+        self._workers[slot].board.words[REVOKED] = ticket
+
+    def inspect(self, slot: int) -> None:
+        self._to_inspect.append(self._workers[slot])
+
+    def retire(self, slot: int) -> None:
+        self.freeze(slot, 1 << 62)
+        self._post(self._workers[slot], Kind.STOP)
+
+    def kill(self, slot: int) -> None:
+        self._workers[slot].child.kill()
+
+    def where(self, slot: int) -> dict[str, Any]:
+        return self._workers[slot].child.where()
+
+    def close(self) -> None:
+        children = [worker.child for worker in self._workers.values()]
+        kill_all(children)
+        for child in children:
+            child.close()
+        self._workers.clear()
+        self._by_fd.clear()
+        self._to_inspect.clear()
+        self._bell = None

@@ -1,0 +1,272 @@
+"""A pool worker's loop. It has one thread, which reads a message, does what it says, and reads the next."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import gc
+import marshal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpupool import _identity
+from gpupool._engine import board, hints
+from gpupool._engine.board import CLAIMED, JOURNAL, JOURNAL_FIRST, REVOKED, STARTED
+from gpupool._engine.protocol import SCALARS, SHORT_TEXT, SKIP, Style
+from gpupool._engine.tasks import Trouble
+from gpupool._errors import DeviceError, describe
+from gpupool._launch.boot import Runtime
+from gpupool._launch.child import wait_readable
+from gpupool._wire import failures, leases, segments
+from gpupool._wire.bundles import Bundle
+from gpupool._wire.channel import Kind
+from gpupool._wire.payload import Payload, unpack
+
+_LOAD_ALLOWANCE_NS = 60 * 10**9  # importing a task's modules is start-up, which task_timeout does not count
+_ONE, _APPLY, _WHOLE = int(Style.ONE), int(Style.APPLY), int(Style.WHOLE)
+_OUT_OF_MEMORY, _SPOILED = int(Trouble.OUT_OF_MEMORY), int(Trouble.SPOILED)
+_WORK, _RESULTS = int(Kind.WORK), int(Kind.RESULTS)
+
+
+def main(
+    runtime: Runtime,
+    initializer: Callable[..., object] | None,
+    initargs: Sequence[object],
+    timed: bool,
+    seed: int | None,
+) -> None:
+    if initializer is not None:
+        initializer(*initargs)
+    _Worker(runtime, timed, seed).serve()
+
+
+def _sprint(
+    function: Any, tasks: Iterator[tuple[int, Any]], words: Sequence[ctypes.c_int64], outcomes: list[Any]
+) -> Any:
+    """A plain map's loop, with nothing optional in it. It stops at a result that needs packing, and returns it."""
+    scalars, (claimed, revoked) = SCALARS, words
+    for claimed.value, item in tasks:  # ctypes is quicker at this than a memoryview
+        if revoked:
+            break
+        outcome = function(item)
+        if type(outcome) not in scalars:
+            return outcome
+        outcomes.append(outcome)
+    return None
+
+
+class _Worker:
+    def __init__(self, runtime: Runtime, timed: bool, seed: int | None) -> None:
+        self._runtime, self._channel, self._timed, self._seed = runtime, runtime.channel, timed, seed
+        self._checks = runtime.frameworks.health_checks
+        self._bound: tuple[int, ...] | None = None
+        self._trouble = 0
+        self._all_scalars = True
+        self._lingering: collections.deque[list[object]] = collections.deque(maxlen=3)
+        """For the latest batches, which are all that the parent may not have read: what their results refer to."""
+        board_file, replays = self._channel.receive()[1]
+        self._words, self._journal = board.attach(board_file)
+        self._sprint_words = [ctypes.c_int64.from_buffer(self._journal, 8 * word) for word in (CLAIMED, REVOKED)]
+        self._replay(replays)
+        if (error := runtime.frameworks.spoiled_by()) is not None:
+            raise error
+        runtime.ready()
+
+    def _replay(self, replays: list[Bundle]) -> None:
+        while replays:
+            function, args, kwds = replays.pop(0).open(self._runtime.shelf)
+            function(*args, **kwds)
+
+    def serve(self) -> None:
+        with contextlib.suppress(EOFError):
+            while self._trouble != _SPOILED and self._step():
+                pass
+
+    def _step(self) -> bool:
+        channel = self._channel
+        may_trim = (segments.holds_any() or leases.holds_any()) and not channel.has_unread
+        if may_trim and not wait_readable([channel], segments.IDLE_SECONDS):
+            segments.trim(0)
+            leases.trim(everything=True)
+        kind, message = channel.receive()
+        if kind == _WORK:
+            self._run(*message)
+            return True
+        if kind == Kind.UNITS:
+            self._runtime.shelf.add(message)
+        elif kind == Kind.FORGET:
+            for unit_id, deleted in message:
+                self._runtime.shelf.forget(unit_id, deleted)
+        elif kind == Kind.LOG_LEVELS:
+            self._runtime.logs.apply(message)
+        return kind != Kind.STOP
+
+    def _load(self, function: int, units: tuple[int, ...]) -> Any:
+        if self._timed:
+            self._words[STARTED] = time.monotonic_ns() + _LOAD_ALLOWANCE_NS
+        try:
+            if units != self._bound:
+                self._bound = None
+                self._runtime.shelf.bind(units)
+                self._bound = units
+            return self._runtime.shelf.value(function)
+        except BaseException as error:
+            if self._runtime.frameworks.is_out_of_memory(error):
+                raise
+            raise failures.load_error("The function, or a global that it uses,", error) from error
+        finally:
+            if self._timed:
+                self._words[STARTED] = time.monotonic_ns()
+
+    def _run(
+        self,
+        first: int,
+        items: list[Any],
+        all_direct: bool,
+        function_id: int,
+        units: tuple[int, ...],
+        style: int,
+        journaled: bool,
+        start: int,
+        call_number: int,
+    ) -> None:
+        """Run a batch (see `protocol.Work`). Every step in this loop is paid for each task."""
+        words, checks, timed = self._words, self._checks, self._timed
+        simple = all_direct and style == _ONE and self._seed is None
+        record, dumps = self._journal.write, marshal.dumps
+        self._restart_journal(first)
+        self._lingering.append([])
+        self._trouble = 0
+        function = None
+        outcomes: list[Any] = []
+        unsent = first
+        began = time.perf_counter()
+        scalars = SCALARS
+        sprints = simple and not (journaled or checks or timed)
+        tasks = enumerate(items, first)
+        for ticket, item in tasks:
+            if timed:
+                words[STARTED] = time.monotonic_ns()
+            words[CLAIMED] = ticket
+            if words[REVOKED] > ticket:
+                break
+            try:
+                if function is None:
+                    function = self._load(function_id, units)
+                    began = time.perf_counter()
+                if simple:
+                    outcome = function(item)
+                else:
+                    outcome = self._call(function, item, style, call_number, start + ticket - first)
+                if checks:
+                    self._check_health()
+                if type(outcome) in scalars:
+                    outcomes.append(outcome)
+                    if journaled:
+                        record(dumps(outcome))
+                    if not sprints:
+                        continue
+                    outcome = _sprint(function, tasks, self._sprint_words, outcomes)
+                    if outcome is None:
+                        break
+                outcome = self._pack(outcome)
+            except BaseException as error:
+                if len(outcomes) > words[CLAIMED] - unsent:  # the task succeeded, and the journal is full
+                    unsent = self._report(unsent, outcomes)
+                    continue
+                outcome = self._failure(error)
+            outcomes.append(outcome)
+            self._all_scalars = False
+            if self._trouble:
+                break
+            # What cannot go in the journal must be sent before the next task can crash.
+            if words[CLAIMED] + 1 < first + len(items) and not self._keep(outcome):
+                unsent = self._report(unsent, outcomes)
+        item = outcome = None
+        if self._trouble == _OUT_OF_MEMORY:
+            gc.collect()  # the traceback held the task's tensors, perhaps in a cycle
+            self._runtime.frameworks.release_memory()
+        self._report(unsent, outcomes, True, time.perf_counter() - began)
+
+    def _call(self, function: Any, item: Any, style: int, call_number: int, index: int) -> Any:
+        kind = type(item)
+        if kind is bytes or kind is Payload:
+            try:
+                item = unpack(item)
+            except BaseException as error:
+                if self._runtime.frameworks.is_out_of_memory(error):
+                    raise
+                raise failures.load_error("The task's argument", error) from error
+        elif item is SKIP:
+            return None
+        kwds = None
+        if style == _APPLY and type(item) is list:
+            (item, kwds, call_number), index = item, 0
+        elif style == _WHOLE:
+            function, item, kwds = function
+        if self._seed is not None:
+            self._runtime.frameworks.seed(self._seed, call_number, index)
+        if style == _ONE:
+            return function(item)
+        return function(*item, **kwds) if kwds else function(*item)
+
+    def _check_health(self) -> None:
+        try:
+            for check in self._checks:
+                check()
+        except Exception as error:
+            raise DeviceError(
+                f"The task left its GPU context unusable ({describe(error)})\n"
+                "The worker is replaced. To find the line, pass environ={'CUDA_LAUNCH_BLOCKING': '1'}."
+            ) from error
+
+    def _pack(self, result: object) -> Any:
+        if type(result) is str and len(result) < SHORT_TEXT:
+            return result
+        packed = self._runtime.results.pack(result)
+        if type(packed) is Payload and packed.keep:  # a proxy, say, must live until the parent has its own
+            self._lingering[-1].append(packed.keep)
+        return packed
+
+    def _keep(self, outcome: Any) -> bool:
+        """Hold an outcome back for a later report, if it is small and safe from a crash."""
+        if type(outcome) not in (bytes, str):
+            return False
+        data = marshal.dumps(outcome)
+        if self._journal.tell() + len(data) > board.SIZE:
+            return False
+        self._journal.write(data)
+        return True
+
+    def _failure(self, error: BaseException) -> failures.Failure:
+        frameworks = self._runtime.frameworks
+        if frameworks.spoiled_by() is not None:
+            self._trouble = _SPOILED
+        elif frameworks.is_out_of_memory(error):
+            self._trouble = _OUT_OF_MEMORY
+        hints.add(error, out_of_memory=self._trouble == _OUT_OF_MEMORY, identity=_identity.this)
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        return failures.capture(BaseException.with_traceback(error, frames), self._runtime.results)
+
+    def _report(self, ticket: int, outcomes: list[Any], final: bool = False, seconds: float = 0.0) -> int:
+        """Send the outcomes from `ticket` on (see `protocol.Report`), and return the next ticket."""
+        try:
+            sys.stdout.flush()  # a line that the task left unfinished
+            sys.stderr.flush()
+        except Exception:
+            pass
+        self._channel.send(_RESULTS, (ticket, outcomes, final, seconds, self._trouble, self._all_scalars))
+        self._all_scalars = True
+        ticket += len(outcomes)
+        outcomes.clear()
+        self._restart_journal(ticket)
+        return ticket
+
+    def _restart_journal(self, ticket: int) -> None:
+        self._words[JOURNAL_FIRST] = ticket
+        self._journal.seek(JOURNAL)
