@@ -1,0 +1,59 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+import gpupool
+from gpupool._api import run
+from gpupool._options import WORKER_OPTION_NAMES
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpupool", description="multiprocessing for GPUs")
+    parser.add_argument("--version", action="version", version=f"gpupool {gpupool.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    runner = commands.add_parser(
+        "run",
+        help="run a program with multiprocessing replaced by gpupool",
+        usage="gpupool run [options] (script | -m module) [args ...]",
+        description="Run a program with multiprocessing replaced by gpupool. The options are the worker options.",
+        allow_abbrev=False,
+    )
+    for name in sorted(WORKER_OPTION_NAMES - {"environ"}):
+        runner.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), dest=name)
+    runner.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
+    runner.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    examiner = commands.add_parser(
+        "doctor",
+        help="check this machine, and find the line at which an import starts CUDA",
+        description="List the GPUs, frameworks and limits, and try a worker on each GPU. Exit with 1 on a problem.",
+    )
+    examiner.add_argument("modules", nargs="*", metavar="module", help="a module or .py file to import, and so run")
+    return parser
+
+
+def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not program:
+        parser.error("run needs a script, or -m and a module")
+    try:
+        gpupool.install(**{name: value for name, value in vars(arguments).items() if name in WORKER_OPTION_NAMES})
+    except (ValueError, TypeError, ImportError) as error:
+        parser.error(str(error))
+    (run.run_module if arguments.is_module else run.run_script)(program[0], program[1:])
+
+
+def main() -> None:
+    parser = _parser()
+    arguments = parser.parse_args(sys.argv[1:])
+    if arguments.command == "doctor":
+        from gpupool._api import doctor  # not at the top: `run` should load no more than the program needs
+
+        sys.exit(doctor.examine(arguments.modules))
+    _run(arguments, parser)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""From the arguments that Pool and the executor have in common to a running engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from gpupool._engine.engine import Engine
+from gpupool._engine.fleet import Fleet
+from gpupool._engine.local import LocalFleet
+from gpupool._launch.child import start_error
+from gpupool._launch.launcher import Launcher
+from gpupool._options import TaskOptions, WorkerOptions, is_installed
+
+
+def options_from(context: object, keywords: Mapping[str, Any]) -> WorkerOptions:
+    """A gpupool context's options with the keywords on top. Any other kind of context has none."""
+    return (getattr(context, "_worker_options", None) or WorkerOptions()).updated(keywords)
+
+
+def _cluster_fleet(address: object, options: WorkerOptions, workers: int | None) -> Fleet:
+    from gpupool._engine.cluster.address import parse_address
+
+    target = parse_address(address)
+    if not is_installed("ray"):
+        raise ModuleNotFoundError(f"address={address!r} needs Ray: pip install 'gpupool[ray]'", name="ray")
+    from gpupool._engine.cluster.fleet import RayFleet
+
+    return RayFleet(target, options, workers)
+
+
+def start_engine(
+    workers: int | None,
+    initializer: Callable[..., object] | None,
+    initargs: Iterable[object],
+    max_tasks: int | None,
+    address: str | None,
+    options: WorkerOptions,
+    tasks: TaskOptions,
+    *,
+    default_devices: str,
+    passes_exits: bool,
+) -> Engine:
+    if initializer is not None and not callable(initializer):
+        raise TypeError(f"initializer must be a callable, not {initializer!r}")
+
+    def make_fleet() -> Fleet:
+        if address is not None:
+            return _cluster_fleet(address, options, workers)
+        launcher = Launcher(options, workers, default_devices=default_devices, default_threads="share")
+        try:
+            return LocalFleet(launcher)
+        except OSError as error:
+            raise start_error(error) from error
+
+    return Engine(make_fleet, options, tasks, initializer, initargs, max_tasks=max_tasks, passes_exits=passes_exits)
+
+
+def default_devices(context: object) -> str:
+    return str(getattr(context, "_default_devices", "auto"))

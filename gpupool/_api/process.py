@@ -1,0 +1,160 @@
+"""`Process`: the standard one's interface, on a child of the forkserver."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing.process
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from gpupool._engine.callbacks import BackgroundThread
+from gpupool._launch import relay
+from gpupool._launch.boot import CleanProcess
+from gpupool._launch.child import Child, wait_readable
+from gpupool._launch.launcher import Launcher
+from gpupool._options import WorkerOptions
+from gpupool._wire import culprit
+from gpupool._wire.bundles import Sealed
+from gpupool._wire.packer import Packer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool._options import WorkerKeywords
+
+_NO_OPTIONS = WorkerOptions()
+_started_with: weakref.WeakKeyDictionary[WorkerOptions, itertools.count[int]] = weakref.WeakKeyDictionary()
+_start_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _start_lock
+    _start_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _named_parts(process: Any) -> dict[str, object]:
+    target = getattr(process, "_target", None)
+    parts = culprit.name_arguments(target, process._args, process._kwargs) if target else {}
+    own = {f"{type(process).__name__}.{k}": v for k, v in vars(process).items() if not k.startswith("_")}
+    return {**parts, **own, culprit.name_of(target): target, "process": process}
+
+
+class Popen:
+    """What `BaseProcess` drives. The child's channel stays open for as long as it runs: it is its sentinel."""
+
+    method = "gpupool"
+
+    def __init__(self, process: multiprocessing.process.BaseProcess, options: WorkerOptions) -> None:
+        launcher = Launcher(options, 1, default_devices="inherit", default_threads=None)
+        with _start_lock:  # or two threads would both take the emptiest GPU
+            gpus = launcher.least_used_gpus()
+            packer = Packer(options.serializer, "link", inherited=True, receiver_gpus=launcher.visible_uuids(gpus))
+            body = Sealed(process, _named_parts(process), options.serializer, packer=packer)
+            number = next(_started_with.setdefault(options, itertools.count()))
+            self._child = child = launcher.start(0, body, gpus=gpus, is_worker=False, stream=number)
+        self._owner = os.getpid()
+        self._close = weakref.finalize(self, child.close)
+        self._close.atexit = False
+        try:
+            child.wait_started()
+        except BaseException:
+            self._close()
+            raise
+        assert child.pid is not None
+        self.pid, self.sentinel = child.pid, child.leash.fileno()
+        self._kept = body.kept()
+        self._relay = None
+        if launcher.levels.levels.any_handler or relay.redirected_streams() or options.gpu_memory:
+            self._relay = BackgroundThread(lambda: _pass_on(child), "relay")
+            self._relay.start()
+
+    @property
+    def returncode(self) -> int | None:
+        return self._child.exitcode
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        return self.wait(0 if flag == os.WNOHANG else None)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self._owner != os.getpid():
+            return self._child.exitcode
+        exitcode = self._child.wait(timeout)
+        if exitcode is not None:
+            self._kept = []
+            if self._relay and self._relay is not threading.current_thread():
+                self._relay.join(1.0)
+        return exitcode
+
+    def _signal(self, signum: int) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signum)
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _pass_on(child: Child) -> None:
+    with contextlib.suppress(OSError, ValueError):  # closed under us
+        while not child.channel.closed:
+            wait_readable([child.channel, child.leash], None)
+            ended = wait_readable([child.leash], 0)
+            for message in child.channel.arrived():
+                relay.deliver(*message)
+            if ended:
+                return
+
+
+class Process(CleanProcess):
+    """A `multiprocessing.Process` that starts clean and takes closures. The keywords are the worker options.
+
+    It sees the same GPUs as its parent. Given `devices`, it takes the one with the fewest gpupool workers.
+    """
+
+    __module__ = "gpupool"
+    _worker_options = _NO_OPTIONS
+
+    def __init__(
+        self,
+        group: None = None,
+        target: Callable[..., object] | None = None,
+        name: str | None = None,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = MappingProxyType({}),
+        *,
+        daemon: bool | None = None,
+        **worker_options: Unpack[WorkerKeywords],
+    ) -> None:
+        super().__init__(group, target, name, args, kwargs or {}, daemon=daemon)
+        if worker_options:
+            self._worker_options = self._worker_options.updated(worker_options)
+
+    @classmethod
+    def _Popen(cls, process: Any) -> Popen:
+        # After `install`, a standard Process comes here too.
+        return Popen(process, getattr(process, "_worker_options", cls._worker_options))
+
+
+def process_class(options: WorkerOptions | None) -> type[Process]:
+    """A context's `Process`. It must be a class, since users derive from it."""
+    if options is None:
+        return Process
+    return type("Process", (Process,), {"_worker_options": options, "__module__": "gpupool"})

@@ -1,0 +1,112 @@
+"""The standard queues, pipes and manager, carrying whatever gpupool's pickler can."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.connection
+import multiprocessing.managers
+import multiprocessing.queues
+import multiprocessing.reduction
+import multiprocessing.synchronize
+import pickle
+from typing import Any
+
+from gpupool._wire import bundles
+
+
+class _Wrapped:
+    """Has the standard pickler use ours. It unpickles as the object itself."""
+
+    __slots__ = "obj", "serializer"
+
+    def __init__(self, obj: object, serializer: str) -> None:
+        self.obj, self.serializer = obj, serializer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (bundles.dumps(self.obj, self.serializer),)
+
+
+class Lock(multiprocessing.synchronize.Lock):
+    """A standard lock that marks the queue built on it as ours."""
+
+    _serializer = "cloudpickle"
+
+    def __getstate__(self) -> tuple[Any, str]:
+        return super().__getstate__(), self._serializer
+
+    def __setstate__(self, state: tuple[Any, str]) -> None:
+        super().__setstate__(state[0])  # type: ignore[misc]
+        self._serializer = state[1]
+
+
+def _wrapping(put: Any) -> Any:
+    @functools.wraps(put)
+    def wrapping_put(queue: Any, obj: object, *args: Any, **kwargs: Any) -> Any:
+        lock = getattr(queue, "_rlock", None)
+        return put(queue, _Wrapped(obj, lock._serializer) if type(lock) is Lock else obj, *args, **kwargs)
+
+    return wrapping_put
+
+
+def _unwrapping(feed: Any) -> Any:
+    """An executor's error handler must see the object that it put, or its future would never end."""
+
+    def unwrap(on_error: Any, error: Exception, obj: object) -> None:
+        on_error(error, obj.obj if type(obj) is _Wrapped else obj)
+
+    def unwrapping_feed(*args: Any) -> None:
+        is_handler = [getattr(arg, "__name__", "") == "_on_queue_feeder_error" for arg in args]
+        feed(*(functools.partial(unwrap, a) if hit else a for a, hit in zip(args, is_handler, strict=True)))
+
+    return staticmethod(unwrapping_feed)
+
+
+# Libraries that take a context, concurrent.futures among them, build the standard queue classes themselves and
+# ask the context only for locks. So those classes must do the wrapping. Other contexts' queues are unaffected.
+_standard: Any = multiprocessing.queues
+for _queue_class in _standard.Queue, _standard.JoinableQueue, _standard.SimpleQueue:
+    _queue_class.put = _wrapping(_queue_class.put)
+_standard.Queue._feed = _unwrapping(_standard.Queue._feed)
+
+
+class Connection(multiprocessing.connection.Connection):
+    _serializer = "cloudpickle"
+
+    def send(self, obj: object) -> None:
+        self._check_closed()  # type: ignore[attr-defined]
+        self._check_writable()  # type: ignore[attr-defined]
+        self._send_bytes(bundles.dumps(obj, self._serializer))  # type: ignore[attr-defined]
+
+
+def upgrade(connection: Any, serializer: str = "cloudpickle") -> Connection:
+    connection.__class__, connection._serializer = Connection, serializer
+    return connection  # type: ignore[no-any-return]
+
+
+def _rebuild_connection(serializer: str, rebuild: Any, arguments: tuple[Any, ...]) -> Connection:
+    return upgrade(rebuild(*arguments), serializer)
+
+
+def _reduce_connection(connection: Connection) -> tuple[Any, ...]:
+    standard = multiprocessing.connection.reduce_connection(connection)  # type: ignore[attr-defined]
+    return _rebuild_connection, (connection._serializer, *standard)
+
+
+multiprocessing.reduction.register(Connection, _reduce_connection)
+
+
+class _Listener(multiprocessing.connection.Listener):
+    def accept(self) -> Connection:
+        return upgrade(super().accept())
+
+
+def _client(*args: Any, **kwargs: Any) -> Connection:
+    return upgrade(multiprocessing.connection.Client(*args, **kwargs))
+
+
+class _ProtocolName(str):
+    """A proxy carries this name, and loading it imports this module, which registers the protocol."""
+
+
+MANAGER_PROTOCOL = _ProtocolName("gpupool")
+MANAGER_ENDS = multiprocessing.managers.listener_client[MANAGER_PROTOCOL] = _Listener, _client  # type: ignore[attr-defined]

@@ -1,0 +1,187 @@
+"""What a pool's asynchronous calls return."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import multiprocessing
+import multiprocessing.pool
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+from gpupool._engine import callbacks
+from gpupool._engine.calls import Call, Failed
+from gpupool._engine.engine import Engine
+from gpupool._engine.maps import Stream
+from gpupool._errors import Error, WorkerStartError
+
+T = TypeVar("T")
+_NOTHING = object()
+
+
+class AsyncResult(multiprocessing.pool.AsyncResult, Generic[T]):  # type: ignore[type-arg]
+    """The result of `Pool.apply_async`, to come."""
+
+    __module__ = "gpupool.pool"
+
+    _is_ready = False
+    _interruptible: Call | None = None
+    _value: Any = None
+    _call_back: Callable[[], object] | None = None
+
+    def __init__(
+        self,
+        pool: Any,
+        callback: Callable[[T], object] | None,
+        error_callback: Callable[[BaseException], object] | None,
+    ) -> None:
+        self._pool = pool  # so that it is not collected, and terminated, under us
+        self._engine: Engine = pool._engine
+        self._callback, self._error_callback = callback, error_callback
+        self._latch = threading.Lock()  # far cheaper than an Event
+        self._latch.acquire()
+
+    def ready(self) -> bool:
+        return self._is_ready
+
+    def successful(self) -> bool:
+        if not self._is_ready:
+            raise ValueError(f"{self!r} not ready")
+        return type(self._value) is not Failed
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._is_ready:
+            return
+        self._engine.check_usable()
+        try:
+            if (self._callback or self._error_callback) and self._engine.callbacks.is_current_thread:
+                self._wait_in_callback(timeout)
+            elif self._latch.acquire(True, -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
+                self._latch.release()
+        except KeyboardInterrupt:
+            self._engine.cancel(self._interruptible)
+            raise
+
+    def _wait_in_callback(self, timeout: float | None) -> None:
+        """Our own callback would be queued behind the one that is waiting for us, so call it from here."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self._is_ready and self._call_back is None and time.monotonic() < deadline:
+            if self._latch.acquire(timeout=0.001):
+                self._latch.release()
+        self._run_callback()
+
+    def _run_callback(self) -> None:
+        call_back, self._call_back = self._call_back, None
+        if call_back is not None:
+            callbacks.call_guarded(call_back)
+            self._become_ready()
+
+    def get(self, timeout: float | None = None) -> T:
+        if not self._is_ready:
+            self.wait(timeout)
+            if not self._is_ready:
+                raise multiprocessing.TimeoutError
+        if type(self._value) is Failed:
+            raise self._value.error
+        return cast(T, self._value)
+
+    def _may_start(self) -> bool:
+        return True
+
+    def _finish(self, result: Any) -> None:
+        self._value = result
+        callback: Any = self._error_callback if type(result) is Failed else self._callback
+        if callback is None:
+            self._become_ready()
+            return
+
+        argument = result.error if type(result) is Failed else result
+        self._call_back = lambda: callback(argument)
+        self._engine.callbacks.call_soon(self._run_callback)
+
+    def _abort(self, error: BaseException) -> None:
+        if not isinstance(error, WorkerStartError):  # as in the standard Pool, terminate() calls nobody back
+            self._error_callback = None
+        self._finish(Failed(error))
+
+    def _become_ready(self) -> None:
+        self._is_ready = True
+        self._latch.release()
+        self._pool = self._callback = self._error_callback = self._interruptible = None
+
+
+class MapResult(AsyncResult[list[T]], multiprocessing.pool.MapResult):  # type: ignore[type-arg]
+    """The result of `Pool.map_async`, to come."""
+
+    __module__ = "gpupool.pool"
+
+
+class IMapIterator(multiprocessing.pool.IMapIterator, Generic[T]):  # type: ignore[type-arg]
+    """The results of `Pool.imap`. After an item's exception, it goes on with the next item."""
+
+    __module__ = "gpupool.pool"
+
+    def __init__(self, owner: object, engine: Engine, job: Stream, *, may_be_endless: bool = False) -> None:
+        self._may_be_endless = may_be_endless
+        self._owner, self._engine, self._stream = owner, engine, job
+        self._at_hand: collections.deque[Any] = collections.deque()
+        self._refill_lock = threading.RLock()
+        self._is_interrupted = False
+
+    def __del__(self) -> None:
+        self._engine.abandon(self._stream, stop_reading=self._may_be_endless and self._stream.read > 0)
+
+    def __iter__(self) -> IMapIterator[T]:
+        return self
+
+    def next(self, timeout: float | None = None) -> T:
+        try:
+            result = self._at_hand.popleft()
+        except IndexError:
+            result = _NOTHING
+        if result is _NOTHING:  # outside the handler, or every traceback would begin with the IndexError
+            result = self._wait(timeout)
+        if type(result) is Failed:
+            if isinstance(result.error, StopIteration):  # it would end the caller's loop without a word
+                raise RuntimeError("The task raised StopIteration") from result.error
+            raise result.error
+        return result  # type: ignore[no-any-return]
+
+    __next__ = next
+
+    def _wait(self, timeout: float | None) -> Any:
+        self._engine.check_usable()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if not self._refill_lock.acquire(True, -1 if timeout is None else max(timeout, 0)):
+            raise multiprocessing.TimeoutError
+        try:
+            while True:
+                with contextlib.suppress(IndexError):
+                    return self._at_hand.popleft()
+                self._refill(deadline)
+        except KeyboardInterrupt:
+            self._is_interrupted = True  # results may have been lost on the way, so the rest are out of place
+            self._engine.cancel(self._stream)
+            raise
+        finally:
+            self._refill_lock.release()
+
+    def _refill(self, deadline: float | None) -> None:
+        stream = self._stream
+        if self._is_interrupted:
+            raise Error("This call was interrupted")
+        concluded = stream.concluded  # read first: it is set after the last result is added
+        if stream.ready:
+            while stream.ready:
+                run = stream.ready.popleft()
+                self._at_hand += run
+                stream.read += len(run)
+            self._engine.made_room(stream)
+        elif concluded:
+            error, stream.last_word, self._owner = stream.last_word, None, None
+            raise error or StopIteration
+        elif not stream.news.wait(None if deadline is None else deadline - time.monotonic()):
+            raise multiprocessing.TimeoutError
