@@ -1,0 +1,104 @@
+"""gpupool's backend for NumPy: it seeds the global generator, and moves arrays with one copy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from gpupool import Backend, Transfer
+
+_SMALL = 4096
+
+
+def _rebuild(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any, writable: bool) -> Any:
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, buffer, order=order)
+    if not writable:
+        array.flags.writeable = False
+    return array
+
+
+def _view_as(array: Any, cls: type) -> Any:
+    return array.view(cls)
+
+
+def _set_attributes(array: Any, attributes: dict[str, Any]) -> None:
+    vars(array).update(attributes)
+
+
+def _global_generator() -> Any:
+    import numpy.random
+
+    return numpy.random.mtrand._rand
+
+
+def _rebuild_masked(cls: Any, data: Any, mask: Any, fill_value: Any, hard_mask: bool) -> Any:
+    import numpy
+
+    return numpy.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard_mask).view(cls)
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+
+    def supports_gpu(self) -> bool:
+        return False
+
+    def preload(self, threads: int | None) -> Sequence[str]:
+        return ("numpy.random",)  # which NumPy loads lazily, and every worker seeds
+
+    def seed(self, seed: int) -> None:
+        import numpy.random
+
+        numpy.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+
+    def reduces(self, cls: type) -> bool:
+        array = getattr(sys.modules["numpy"], "ndarray", None)
+        return (array is not None and issubclass(cls, array)) or cls.__name__ == "RandomState"
+
+    def reduce(self, obj: Any, transfer: Transfer) -> Any:
+        import numpy
+
+        if not issubclass(type(obj), numpy.ndarray):  # `from numpy.random import rand` must not copy the generator
+            return (_global_generator, ()) if obj is _global_generator() else NotImplemented
+        cls = type(obj)
+        if obj.dtype.hasobject or obj.dtype.kind not in "biufcmMSUV" or not obj.nbytes:
+            return NotImplemented
+        if transfer.inherited and obj.base is not None and cls in (numpy.ndarray, numpy.memmap):
+            from gpupool_numpy import views
+
+            if same_memory := views.reduce(obj, transfer):
+                return same_memory
+        if cls is numpy.ndarray:
+            return self._reduce_plain(obj, transfer)
+        if cls is numpy.ma.MaskedArray:
+            return _rebuild_masked, (cls, obj.data, obj._mask, obj._fill_value, obj.hardmask)
+        hooks = "__reduce__", "__reduce_ex__", "__setstate__"
+        if cls is numpy.memmap or any(getattr(cls, h) is not getattr(numpy.ndarray, h) for h in hooks):
+            return NotImplemented
+        return (
+            _view_as,
+            (obj.view(numpy.ndarray), cls),
+            getattr(obj, "__dict__", None) or None,
+            None,
+            None,
+            _set_attributes,
+        )
+
+    @staticmethod
+    def _reduce_plain(array: Any, transfer: Transfer) -> Any:
+        # NumPy's own reduction copies a strided view twice, and delivers a read-only array as read-only.
+        import numpy
+
+        order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        if array.nbytes < _SMALL:
+            buffer: object = bytearray(array.tobytes(order))
+        else:
+            buffer = transfer.buffer(
+                array.nbytes,
+                lambda memory: numpy.copyto(numpy.ndarray(array.shape, array.dtype, memory, order=order), array),
+            )
+        dtype = array.dtype.str if array.dtype.isbuiltin == 1 and array.dtype.char not in "qQ" else array.dtype
+        return _rebuild, (buffer, dtype, array.shape, order, transfer.kind != "snapshot")

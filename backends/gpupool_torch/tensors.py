@@ -1,0 +1,223 @@
+"""How tensors cross: as a copy of their own elements, or as the same memory where the user asked for that."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from multiprocessing.reduction import DupFd
+from typing import Any, cast
+
+import torch
+from torch.multiprocessing import reductions
+
+from gpupool import Backend, DeviceError, Transfer
+
+_RESIZABLE = 1 << 18  # up to this size a tensor gets ordinary storage, which `resize_` and `out=` can grow
+_NO_COUNTER = b"/gpupool_uncounted"
+
+_lent: weakref.WeakValueDictionary[bytes, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def reduce(obj: Any, transfer: Transfer) -> Any:
+    if isinstance(obj, torch.Generator):
+        return (getattr, (torch, "default_generator")) if obj is torch.default_generator else NotImplemented
+    if isinstance(obj, torch.TypedStorage):
+        return _typed_storage, (obj._untyped_storage, obj.dtype)
+    if isinstance(obj, torch.UntypedStorage):
+        return _reduce_storage(obj, transfer)
+    cls = type(obj)
+    if cls is not torch.Tensor:  # torch rebuilds a subclass or a Parameter around a plain tensor or a storage
+        return NotImplemented
+    if obj.layout is not torch.strided:
+        return _rebuild_sparse, obj.__reduce_ex__(5)
+    if obj.device.type not in ("cpu", "cuda") or obj.is_quantized or obj.is_nested:
+        return NotImplemented
+    with torch._C.DisableTorchFunction():
+        tensor = obj.detach().resolve_conj().resolve_neg()
+        storage, offset = _storage_for(tensor, transfer)
+        if storage is None:
+            tensor = tensor if _is_dense(tensor) else tensor.contiguous()
+            storage, offset = _Elements.of(tensor, transfer), 0
+    arguments = storage, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), obj.requires_grad
+    return _rebuild_tensor, arguments, vars(obj) or None, None, None, _set_attributes
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one block, in any order, as a transposed or channels-last tensor's do."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _storage_for(tensor: torch.Tensor, transfer: Transfer) -> tuple[object | None, int]:
+    """The tensor's whole storage, if the receiver is to get the very same memory."""
+    storage = tensor.untyped_storage()
+    linked = _is_linked(storage, transfer) and tensor.numel()
+    return (storage, cast(int, tensor.storage_offset())) if linked else (None, 0)
+
+
+def _is_linked(storage: torch.UntypedStorage, transfer: Transfer) -> bool:
+    if storage.device.type == "cuda":
+        return transfer.kind == "link" and transfer.receiver_sees(_gpu_of(storage)) is not False
+    return storage.device.type == "cpu" and transfer.kind != "snapshot" and storage.is_shared()
+
+
+def _gpu_of(data: Any) -> str:
+    return Backend.gpu_id(data.device.index)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _reduce_storage(storage: torch.UntypedStorage, transfer: Transfer) -> Any:
+    if storage.device.type not in ("cpu", "cuda"):
+        return NotImplemented
+    if not (_is_linked(storage, transfer) and storage.nbytes()):
+        return _same, (_Elements.of(_bytes_of(storage), transfer),)
+    if storage.device.type == "cpu":
+        if torch.multiprocessing.get_sharing_strategy() == "file_system":
+            return reductions.reduce_storage(storage)
+        fd, size = storage._share_fd_cpu_()
+        reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
+        return reductions.rebuild_storage_fd, (torch.UntypedStorage, DupFd(fd), size)
+    gpu = _gpu_of(storage)
+    try:
+        handle = storage._share_cuda_()[1:]
+    except RuntimeError:  # it was itself received through IPC, or its allocator cannot share
+        return _same, (_Elements.of(_bytes_of(storage), transfer),)
+    copy = None if transfer.receiver_sees(gpu) else _host_buffer(_bytes_of(storage), transfer)
+    return _open_ipc, (gpu, handle, _register(storage), copy)
+
+
+def _register(storage: torch.UntypedStorage) -> bytes:
+    """A name by which this process finds its own storage: CUDA cannot open a handle where it was made."""
+    name = os.urandom(12)
+    _lent[name] = storage
+    return name
+
+
+def _host_buffer(flat: torch.Tensor, transfer: Transfer) -> object:
+    if not flat.numel():
+        return bytearray()
+
+    def fill(memory: memoryview) -> None:
+        if flat.is_cuda:
+            torch.frombuffer(memory, dtype=torch.uint8).copy_(flat)
+        else:  # torch's own copy would start OpenMP threads, after which the user's process cannot fork
+            ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(memory)), flat.data_ptr(), len(memory))
+
+    return transfer.buffer(flat.numel(), fill)
+
+
+class _Elements:
+    """A dense tensor's bytes, which unpickle as a storage. Tensors over the same bytes share one."""
+
+    def __init__(self, flat: torch.Tensor, transfer: Transfer) -> None:
+        self._flat, self._transfer = flat, transfer
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, transfer: Transfer) -> _Elements:
+        size = tensor.numel() * tensor.element_size()
+        key = "torch", tensor.device, tensor.data_ptr(), size
+        if key not in transfer.memo or not size:
+            start = cast(int, tensor.storage_offset()) * tensor.element_size()
+            transfer.memo[key] = cls(_bytes_of(tensor.untyped_storage())[start : start + size], transfer)
+        return cast(_Elements, transfer.memo[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flat, transfer = self._flat, self._transfer
+        gpu = _gpu_of(flat) if flat.is_cuda else None
+        if gpu is not None and transfer.kind == "snapshot" and transfer.receiver_sees(gpu) is not False:
+            try:
+                return _lend_snapshot(flat, gpu, transfer)
+            except RuntimeError:  # no room for a second copy, or an allocator that cannot share
+                pass
+        return _from_host, (_host_buffer(flat, transfer), gpu)
+
+
+def _lend_snapshot(flat: torch.Tensor, gpu: str, transfer: Transfer) -> tuple[Any, ...]:
+    storage = flat.clone().untyped_storage()
+    torch.cuda.synchronize(flat.device)
+    index, memory, size, offset, counter, slot, event, _ = storage._share_cuda_()
+    if memory is None:
+        raise RuntimeError("an empty storage has no handle")
+    # torch's count of receivers expects just one, and leaks if that one is killed. The loan replaces it.
+    torch.UntypedStorage._release_ipc_counter(counter, slot, device=index)
+    handle = memory, size, offset, _NO_COUNTER, 0, event, False
+    return _open_ipc, (gpu, handle, _register(storage), None, transfer.lend(storage, gpu))
+
+
+def _place(gpu: str | None) -> int | None:
+    return None if gpu is None or torch.version.cuda is None else Backend.gpu_index(gpu)
+
+
+def _from_host(buffer: Any, gpu: str | None) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunction():  # a default device must not apply here
+        flat = torch.frombuffer(buffer, dtype=torch.uint8) if len(buffer) else torch.empty(0, dtype=torch.uint8)
+        index = _place(gpu)
+        if index is not None:
+            return flat.to(torch.device("cuda", index)).untyped_storage()
+        if len(buffer) >= _RESIZABLE:
+            return flat.untyped_storage()
+        storage = torch.UntypedStorage(len(buffer), device="cpu")
+        ctypes.memmove(storage.data_ptr(), flat.data_ptr(), len(buffer))
+        return storage
+
+
+def _open_ipc(gpu: str, handle: tuple[Any, ...], name: bytes, copy: Any, loan: object = None) -> Any:
+    index = _place(gpu)
+    own = _lent.get(name)
+    if own is None and index is not None and Backend.gpu_id(index) == gpu:
+        torch.cuda.init()
+        storage = torch.UntypedStorage._new_shared_cuda(index, *handle)
+        vars(storage)["_gpupool_loan"] = loan
+        return storage
+    if loan is None:
+        torch.UntypedStorage._release_ipc_counter_cuda(*handle[3:5])
+    if own is not None:
+        return own
+    if copy is None:
+        raise DeviceError(
+            f"A tensor was sent for sharing on {gpu}, which this process cannot see. Start the receiver before "
+            "putting the tensor in the queue, or send tensor.cpu()."
+        )
+    return _from_host(copy, gpu)
+
+
+def _rebuild_sparse(rebuild: Any, arguments: tuple[Any, ...]) -> Any:
+    tensor = rebuild(*arguments)
+    # torch keeps each one for torch.load to validate, which here would be for ever.
+    waiting = torch._utils._sparse_tensors_to_validate
+    waiting[:] = [other for other in waiting if other is not tensor]
+    return tensor
+
+
+def _same(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage
+
+
+def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _rebuild_tensor(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
