@@ -1,0 +1,44 @@
+"""Small tools for the tests. Workers can import this quickly, as it does not import pytest."""
+
+import importlib
+import os
+import time
+
+
+def need(module):
+    """Import a framework, or skip. CI names in GPUPOOL_TEST_REQUIRES those that must not be missing."""
+    if module.partition(".")[0] in os.environ.get("GPUPOOL_TEST_REQUIRES", "").split():
+        return importlib.import_module(module)
+    import pytest
+
+    return pytest.importorskip(module)
+
+
+def wait_until(condition, seconds=20):
+    """Return the condition's value as soon as it is true, or its last value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return value
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def note(path, text):
+    """Append a line to a file, atomically: a record of what ran that survives a kill."""
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
+
+
+def notes(path):
+    try:
+        with open(path) as file:
+            return file.read().split()
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,187 @@
+"""On a real GPU, with torch. Each test is a script, so that its parent's use of CUDA is its own."""
+
+import textwrap
+
+import pytest
+from helpers import is_running, wait_until
+
+import gpupool
+
+pytestmark = pytest.mark.gpu
+
+HEAD = "import os, sys, time, torch, gpupool, helpers, simcuda\n"
+UNDER_RUN = ["-m", "gpupool", "run"]
+
+
+@pytest.fixture
+def run(script):
+    return lambda source, *args, **how: script(HEAD + textwrap.dedent(source), *args, **how)
+
+
+def test_cuda_starts_only_where_and_when_it_is_asked_for(run):
+    run("""
+        gpu = gpupool.devices()[0]
+        with gpupool.Pool(2, gpu_memory=0.5) as lazy, gpupool.Pool(backend="torch") as eager:
+            assert lazy.broadcast(simcuda.is_started) == [False, False]
+            assert eager.apply(lambda: (torch._C._cuda_hasPrimaryContext(0), gpupool.current_device())) == (
+                True, torch.device("cuda:0"))
+            assert lazy.apply(lambda: torch.ones(2, device=gpupool.current_device()).sum().item()) == 2
+            assert not simcuda.is_started()
+            assert lazy.apply(lambda: torch.ones(2, device="cuda")).is_cuda
+        properties = torch.cuda.get_device_properties(0)
+        assert (gpu.uuid, gpu.name) == (f"GPU-{properties.uuid}", properties.name)
+        with gpupool.Pool(1, devices="cpu") as pool:
+            assert not pool.apply(lambda t: torch.cuda.is_available() or t.is_cuda, (torch.ones(9).cuda(),))
+    """)
+
+
+def test_f4_children_start_the_driver_after_their_parent_has(run):
+    done = run("""
+        import multiprocessing
+        simcuda.init()
+        torch.ones(1).cuda()
+        for context in multiprocessing.get_context("fork"), gpupool, gpupool.get_context(backend="torch"):
+            process = context.Process(target=lambda: (simcuda.init(), torch.manual_seed(1), torch.rand(1).cuda()))
+            process.start()
+            process.join()
+            print(process.exitcode)
+    """)
+    assert done.stdout.split() == ["1", "0", "0"]
+    assert "initialization error" in done.stderr
+
+
+def test_a_preload_that_asks_is_available_is_caught(run, tmp_path):
+    (tmp_path / "asks.py").write_text("import torch\ntorch.cuda.is_available()")
+    done = run("assert gpupool.Pool(1, preload='asks').apply(lambda: torch.ones(1).cuda().item()) == 1")
+    assert done.stderr.count("importing asks starts CUDA") == 1
+
+
+def test_a_device_side_assert_costs_one_task_of_twenty(run):
+    run("""
+        def task(x, wait):
+            value = torch.ones(4, device="cuda")[torch.tensor([99 if x == 3 else 0], device="cuda")]
+            return (value.item() and x) if wait else x
+        with gpupool.Pool(1, backend="torch") as pool:
+            for wait in True, False:
+                results = pool.starmap(task, [(x, wait) for x in range(20)], return_exceptions=True)
+                assert [x for x, result in enumerate(results) if result != x] == [3], results
+                assert "device-side assert" in str(results[3])
+    """)
+
+
+def test_a_cap_is_kept_and_running_out_frees_the_cache(run):
+    run("""
+        def hog(_):
+            held = [torch.empty(1 << 28, dtype=torch.uint8, device="cuda") for _ in range(8)]
+        with gpupool.Pool(backend="torch", gpu_memory="1GiB", workers_per_device=2, devices=[0], retries=1) as pool:
+            pids = pool.broadcast(os.getpid)
+            error, = pool.map(hog, [0], return_exceptions=True)
+            assert isinstance(error, torch.cuda.OutOfMemoryError) and "2 workers share" in error.__notes__[0]
+            assert pool.broadcast(lambda: (os.getpid(), torch.cuda.memory_reserved())) == [(pid, 0) for pid in pids]
+    """)
+
+
+def test_a_killed_parent_leaves_the_gpu_free(run):
+    source = """
+        import faults
+        def hold():
+            held = torch.ones(1 << 30, device="cuda")
+            print(os.getpid(), flush=True)
+            faults.hold_the_gil()
+        gpupool.Pool(1).apply(hold)
+    """
+    with run(source, popen=True) as parent:
+        worker = int(parent.stdout.readline())
+        free = gpupool.devices()[0].free_memory
+        parent.kill()
+        assert wait_until(lambda: not is_running(worker) and gpupool.devices()[0].free_memory >= free + (4 << 30), 2)
+
+
+def test_tasks_get_copies_and_processes_and_queues_get_the_same_memory(run):
+    done = run("""
+        tensor = torch.zeros(1 << 20, device="cuda")
+        model = torch.nn.Linear(4, 4).cuda()
+        with gpupool.Pool(1, backend="torch", seed=1) as pool:
+            back = pool.apply(lambda t: t[::2].add_(1), (tensor,))
+            assert back.is_cuda and back.sum() == 1 << 19 and tensor.sum() == 0
+            torch.testing.assert_close(pool.apply(lambda: model(back[:4])), model(back[:4]))
+            draws = pool.map(lambda _: torch.rand(1, device="cuda").item(), range(3))
+        assert len(set(draws)) == 3
+        there, here = gpupool.Queue(), gpupool.Queue()
+        def child(given):
+            given.add_(1)
+            received = there.get()
+            received.add_(2)
+            torch.cuda.synchronize()
+            here.put(torch.full((3,), 5.0, device="cuda"))
+            there.get()
+        process = gpupool.Process(target=child, args=(tensor[:2],))
+        process.start()
+        there.put(tensor[1:3])
+        assert here.get().sum() == 15 and tensor[:4].tolist() == [1, 3, 2, 0]
+        there.put(None)
+        process.join()
+        blind = gpupool.Process(target=lambda t: sys.exit(t.is_cuda or int(t.sum()) != 6), args=[tensor],
+                                devices="cpu")
+        blind.start()
+        blind.join()
+        assert (process.exitcode, blind.exitcode) == (0, 0)
+    """)
+    assert "Traceback" not in done.stderr
+
+
+def test_share_uses_ipc_survives_a_death_and_is_freed(run):
+    done = run("""
+        source = torch.ones(1 << 26, device="cuda")
+        before = torch.cuda.memory_allocated()
+        handle = gpupool.share({"table": source})
+        source.zero_()
+        def look(handle):
+            table = handle.get()["table"]
+            return table.is_cuda, table[-1].item(), table.is_cuda and torch.cuda.memory_allocated()
+        with gpupool.Pool(2, backend="torch") as pool, gpupool.Pool(1, devices="cpu") as cpu:
+            assert pool.broadcast(look, (handle,)) == [(True, 1, 0)] * 2
+            pool.map(lambda h: (h.get(), os._exit(1)), [handle], return_exceptions=True)
+            assert pool.broadcast(look, (handle,)) == [(True, 1, 0)] * 2
+            assert cpu.apply(look, (handle,)) == (False, 1, False) and look(handle)[:2] == (True, 1)
+            assert torch.cuda.memory_allocated() == before + source.nbytes
+            del handle
+            assert helpers.wait_until(lambda: torch.cuda.memory_allocated() == before, 5)
+    """)
+    assert done.stderr == ""
+
+
+FIELD_FAILURES = {
+    "F1": """
+        class Data(torch.utils.data.Dataset):
+            def __init__(self): self.model = torch.nn.Linear(2, 2).cuda()
+            def __len__(self): return 8
+            def __getitem__(self, i):
+                with torch.no_grad():
+                    return self.model(torch.ones(2, device="cuda"))
+    """,
+    "F2": """
+        torch.set_default_device("cuda")
+        Data = lambda: torch.utils.data.TensorDataset(torch.ones(8, 2))
+    """,
+    "F3": """
+        torch.save(torch.ones(2, device="cuda"), "sample.pt")
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 8
+            def __getitem__(self, i): return torch.load("sample.pt")
+    """,
+}
+READ_IT = """
+        batches = [b[0] if isinstance(b, list) else b for b in torch.utils.data.DataLoader(Data(), 2, num_workers=2)]
+        print(torch.cat(batches).shape, batches[0].device)
+"""
+
+
+@pytest.mark.parametrize("name", FIELD_FAILURES)
+def test_the_stock_loader_fails_as_it_is_and_works_under_run(run, name):
+    source = FIELD_FAILURES[name] + READ_IT
+    stock = run(source, check=False)
+    assert "initialization error" in stock.stderr or "Cannot re-initialize CUDA" in stock.stderr
+    done = run(source, python_args=UNDER_RUN)
+    assert done.stdout == "torch.Size([8, 2]) cuda:0\n"
+    assert "leaked semaphore" not in done.stderr
