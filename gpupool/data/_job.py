@@ -1,0 +1,73 @@
+"""One batch, from the moment that it is asked for until the user has it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from gpupool._errors import TaskTimeoutError
+from gpupool._wire import failures
+from gpupool._wire.bundles import open_any
+from gpupool.data._protocol import Status
+
+Finish = Callable[[Any], Any]
+
+
+class BatchTimeoutError(TaskTimeoutError, RuntimeError, multiprocessing.TimeoutError):
+    """torch's loader raises RuntimeError here, and Gluon's multiprocessing.TimeoutError."""
+
+
+def _open(packed: Any, finish: Finish | None = None) -> tuple[Any, BaseException | None]:
+    try:
+        batch = open_any(packed)
+    except Exception as cause:
+        return None, failures.load_error("The batch", cause)
+    try:
+        return batch if finish is None else finish(batch), None
+    except Exception as error:
+        return None, error
+
+
+class Interest:
+    """An epoch holds one for as long as it wants its batches."""
+
+
+class Job:
+    def __init__(self, interest: Interest, indexes: Any, seed: tuple[object, ...] | None, worker: int | None) -> None:
+        self._interest = weakref.ref(interest)
+        self.indexes = indexes.copy() if type(indexes) is list else indexes  # a sampler may reuse its list
+        self.seed = seed
+        self.worker = worker
+        """Who is to load it. If that is None, the crew chooses."""
+        self.retries_used = 0
+        self.status: Status | None = None
+        self.is_urgent = False
+        """Whether the user should hear of it ahead of its turn."""
+        self._outcome: Any = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._interest() is not None
+
+    def succeed(self, packed: Any, finish: Finish | None, finisher: Executor | None) -> None:
+        # Opened even if it is not wanted: only then does its segment go back to the worker.
+        self._outcome = finisher.submit(_open, packed, finish) if finisher and self.is_wanted else _open(packed)
+        self.status = Status.BATCH
+
+    def fail(self, error: BaseException, *, urgent: bool = False) -> None:
+        self._outcome = None, error
+        self.status, self.is_urgent = Status.FAILED, urgent
+
+    def result(self) -> Any:
+        """Hand over the batch or raise the error, and keep neither."""
+        batch, error = self._outcome.result() if isinstance(self._outcome, Future) else self._outcome
+        self._outcome = None
+        if error is None:
+            return batch
+        try:
+            raise error
+        finally:
+            del error  # a cycle through this frame would keep the workers until the next collection

@@ -1,0 +1,62 @@
+"""What a loader and its workers say to each other. A worker answers each LOAD once, in order."""
+
+from __future__ import annotations
+
+import enum
+import reprlib
+import sys
+from typing import Any
+
+from gpupool._wire.bundles import Bundle, Sealed
+from gpupool._wire.exporter import Exporter
+
+BEGIN = 32
+"""To a worker: (what `Source.begin_epoch` takes, how many workers have had this index before it)."""
+LOAD = 33
+"""To a worker: (packed indexes, the parts of the batch's seed or None)."""
+LOADED = 34
+"""From a worker: (a `Status`, and the packed batch, a Failure or None)."""
+
+_PLAIN = frozenset({int, str, float, type(None)})
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlist = _BRIEF.maxtuple = 64
+_BRIEF.maxstring = _BRIEF.maxother = 200
+
+
+class Status(enum.IntEnum):
+    BATCH = 0
+    EXHAUSTED = 1
+    """This worker's stream of an iterable dataset has ended."""
+    FAILED = 2
+    OUT_OF_MEMORY = 3
+    SPOILED = 4
+    """It failed, and the worker's GPU context is of no further use."""
+
+
+def pack_indexes(indexes: Any, exporter: Exporter, gpus: set[str] | None) -> Any:
+    """A sampler may yield any object. The usual ones are spared the full pickler."""
+    if type(indexes) in _PLAIN:
+        return indexes
+    if type(indexes) is list:
+        kinds = set(map(type, indexes))
+        if kinds <= _PLAIN:
+            return indexes
+        numpy = sys.modules.get("numpy")
+        if numpy and len(kinds) == 1 and issubclass(kinds.pop(), numpy.integer):
+            return (numpy.array(indexes),)
+    return Sealed(indexes, {"indexes": indexes}, exporter.serializer, exporter=exporter).bundle(gpus)
+
+
+def unpack_indexes(packed: Any) -> Any:
+    if isinstance(packed, Bundle):
+        return packed.open()
+    return list(packed[0]) if type(packed) is tuple else packed
+
+
+def brief(indexes: Any) -> str:
+    """An index, or a batch of them, for a message."""
+
+    def plain(index: Any) -> Any:
+        return index.tolist() if hasattr(index, "tolist") else index
+
+    return _BRIEF.repr(list(map(plain, indexes)) if type(indexes) is list else plain(indexes))

@@ -1,0 +1,92 @@
+"""What runs in a torch loader's worker. It seeds and calls the user's code in the order that torch's own does."""
+
+from __future__ import annotations
+
+import functools
+import random
+from typing import Any
+
+import torch
+from torch.utils.data import IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
+
+from gpupool import _identity
+from gpupool._launch.frameworks import Frameworks
+from gpupool.data import _torch_collate
+from gpupool.data._torch_devices import DefaultDevice
+from gpupool.data._worker import Exhausted, Source
+
+
+class TorchSource(Source):
+    def __init__(self, loader: Any, iterator: Any) -> None:
+        super().__init__(iterator._dataset)
+        self.is_stream = loader._dataset_kind == dataloader._DatasetKind.Iterable
+        self._batched, self._drop_last = loader._auto_collation, loader.drop_last
+        self._collate, self._rules = loader.collate_fn, _utils.collate.default_collate_fn_map
+        self._initializer = loader.worker_init_fn
+        if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
+            shard = dataloader._sharding_worker_init_fn
+            self._initializer = functools.partial(shard, self._initializer, iterator._world_size, iterator._rank)
+        self._base_seed, self._first_pipe_seed = iterator._base_seed, iterator._shared_seed
+        self._default_device = DefaultDevice.capture()
+        self._stream: Any = None
+
+    def names(self) -> dict[str, object]:
+        functions = {"collate_fn": self._collate, "worker_init_fn": self._initializer}
+        return {**super().names(), **functions, "default_collate_fn_map": self._rules}
+
+    def start(self, frameworks: Frameworks, restarts: int) -> None:
+        index, count = _identity.this.index, _identity.this.count
+        base_seed = self._base_seed + restarts * count  # a replacement must not repeat earlier draws
+        seed = base_seed + index
+        frameworks.seed(seed)  # for those that torch knows nothing of
+        random.seed(seed)
+        torch.manual_seed(seed)
+        if _utils.HAS_NUMPY:
+            import numpy
+
+            numpy.random.seed(_utils.worker._generate_state(base_seed, index))
+        self._default_device.apply()
+        _torch_collate.adopt_rules(dict(self._rules))
+        if self._collate is _utils.collate.default_collate:
+            self._collate = _torch_collate.default_collate
+        self._seed_pipe(self._first_pipe_seed)
+        info = _utils.worker.WorkerInfo(id=index, num_workers=count, seed=seed, dataset=self.dataset)
+        _utils.worker._worker_info = info
+        if self._initializer is not None:
+            self._initializer(index)
+
+    def _seed_pipe(self, seed: int | None) -> None:
+        if seed is not None:
+            self.dataset = graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
+
+    def begin_epoch(self, setting: int | None) -> None:
+        """`setting` is a DataPipe's seed, from the second epoch on."""
+        self._seed_pipe(setting)
+        if self.is_stream:
+            fetcher = _utils.fetch._IterableDatasetFetcher
+            self._stream = fetcher(self.dataset, self._batched, self._collate, self._drop_last)
+
+    def load(self, indexes: Any) -> object:
+        if self.is_stream:
+            return self._next_in_stream(indexes)
+        if not self._batched:
+            return self._collate(self.sample(indexes))
+        get_many = getattr(self.dataset, "__getitems__", None)
+        if not get_many or _is_plain_subset(self.dataset):
+            return self._collate(self.samples(indexes))
+        return self._collate(get_many(indexes))
+
+    def _next_in_stream(self, indexes: Any) -> object:
+        if self._stream is not None:
+            try:
+                return self._stream.fetch(indexes)
+            except StopIteration:
+                self._stream = None
+        raise Exhausted
+
+
+def _is_plain_subset(dataset: Any) -> bool:
+    """A Subset's `__getitems__` then only loops, and would hide which sample failed."""
+    if type(dataset) is not torch.utils.data.Subset:
+        return False
+    return not getattr(dataset.dataset, "__getitems__", None) or _is_plain_subset(dataset.dataset)
