@@ -1,0 +1,191 @@
+"""The engine under both faces: commands for a batch of envs, and their results. `_exchange` does the waiting."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpupool._wire import failures
+from gpupool._wire.bundles import Sealed, open_any
+from gpupool.vector import _protocol as protocol
+from gpupool.vector._buffers import TICKET, batch_loose
+from gpupool.vector._crew import PerEnv
+from gpupool.vector._exchange import Exchange, error_from
+from gpupool.vector._protocol import Description, Extra
+
+
+def _load(packed: Any) -> Any:
+    try:
+        return open_any(packed)
+    except Exception as error:
+        raise failures.load_error("What an env returned", error) from error
+
+
+def _is_numeric(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    return type(value) in (int, float, bool) or isinstance(value, np.number)
+
+
+class Batch(Exchange):
+    _gives_extras = False
+    """Whether the latest command was a step or a reset."""
+
+    def build(self) -> list[Description]:
+        self._on_bell: dict[int, tuple[int, Any]] = dict.fromkeys(range(len(self._members)), (protocol.STEP, None))
+        self._bell = self._crew.bell.fileno()
+        self.waiting = dict.fromkeys(self._on_bell, (protocol.BUILD, None))
+        self._crew.start(self._members)
+        self._wait(lambda: not self.waiting, None)
+        return self._take_answers()
+
+    def _make_way(self) -> None:
+        """Let a command that timed out, or was interrupted, finish. Its results are dropped."""
+        self.check_usable()
+        if self.waiting or self._answers:
+            self._await_answers(None)
+            self._take_answers(raising=False)
+
+    def _command(self, kind: int, messages: Mapping[int, Any]) -> None:
+        try:
+            self._ticket += 1
+            self._gives_extras = kind != protocol.APPLY
+            self.waiting = {slot: (kind, message) for slot, message in messages.items()}
+            self._crew.share_log_levels()
+            for slot, message in messages.items():
+                self._crew.post(self._members[slot], kind, message)
+        except BaseException as error:
+            self._break_off(error)
+
+    def _command_envs(self, kind: int, entries: Iterable[tuple[int, Any, Sealed | None]]) -> None:
+        messages: dict[int, PerEnv] = {}
+        for entry in entries:
+            messages.setdefault(self._member_of[entry[0]].slot, PerEnv()).append(entry)
+        self._command(kind, messages)
+
+    def _seal_each(self, values: list[Any], name: str) -> list[Sealed]:
+        """An object that several envs get is pickled once."""
+        distinct = {id(value): value for value in values}
+        sealed = {key: self._crew.seal(value, {name: value}) for key, value in distinct.items()}
+        return [sealed[id(value)] for value in values]
+
+    def _pack_actions(self, actions: Any) -> Any:
+        if _is_numeric(actions) or all(map(_is_numeric, actions)):
+            return actions
+        return self._crew.seal(actions, {"actions": actions})
+
+    def start_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
+        """`split` turns a batch into an action for each env, where the buffers cannot hold it."""
+        if self.failure or self.waiting or self._answers:
+            self._make_way()
+        if not self.buffers.put_actions(actions):
+            each = list(split(actions))
+            if len(each) != len(self._member_of):
+                raise ValueError(f"step() needs an action for each of {len(self._member_of)} envs, but got {len(each)}")
+            parts = {m.slot: self._pack_actions(each[m.envs.start : m.envs.stop]) for m in self._members}
+            return self._command(protocol.STEP, parts)
+        try:
+            self.waiting, self._gives_extras = self._on_bell.copy(), True
+            self.buffers.words[TICKET] = self._ticket = self._ticket + 1
+            os.eventfd_write(self._bell, 1)
+        except BaseException as error:
+            self._break_off(error)
+
+    def start_reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> None:
+        """Reset the given envs, each with its own keywords."""
+        self._make_way()
+        options = {index: given["options"] for index, given in keywords.items() if given.get("options")}
+        sealed = dict(zip(options, self._seal_each(list(options.values()), "options"), strict=True))
+        plain = {i: {**given, "options": None} if i in sealed else given for i, given in keywords.items()}
+        self._command_envs(protocol.RESET, [(index, given, sealed.get(index)) for index, given in plain.items()])
+
+    def start_apply(self, function: Callable[..., Any], indices: Iterable[int], *arguments: Any) -> None:
+        """Call `function(env, *arguments)` for each of the envs."""
+        self._make_way()
+        sealed = self._crew.seal((function, arguments), {"arguments": arguments})
+        self._command_envs(protocol.APPLY, [(index, None, sealed) for index in indices])
+
+    def set_attribute(self, setter: Callable[..., Any], name: str, values: Mapping[int, Any]) -> None:
+        self._make_way()
+        calls = {id(value): (setter, (name, value)) for value in values.values()}
+        sealed = dict(zip(values, self._seal_each([calls[id(v)] for v in values.values()], name), strict=True))
+        self._command_envs(protocol.APPLY, [(index, None, call) for index, call in sealed.items()])
+        self.results()
+        for index, call in sealed.items() if self._restart else ():
+            self._settings.pop((index, name), None)
+            self._settings[index, name] = call
+
+    def finish(self, timeout: float | None = None) -> list[Extra]:
+        """Wait for a step or a reset. The buffers then hold the rest of its results."""
+        self._await_answers(timeout)
+        return self._take_answers() if self._answers else []
+
+    def results(self, timeout: float | None = None) -> list[tuple[int, Any]]:
+        """Wait for an apply, and return each env's index and result."""
+        self._await_answers(timeout)
+        return self._take_answers()
+
+    def _take_answers(self, raising: bool = True) -> list[Any]:
+        answers, self._answers = [self._answers[slot] for slot in sorted(self._answers)], {}
+        entries = [entry for packed, _ in answers if packed for entry in _load(packed)]
+        if self._gives_extras:
+            self._keep_loose(entries)
+        for _, fault in answers:
+            if fault and raising:
+                raise error_from(fault)
+        return entries
+
+    def send(self, indices: list[int], actions: Any) -> None:
+        self._make_way()
+        rows_by_slot: dict[int, list[int]] = {}
+        for row, index in enumerate(indices):
+            rows_by_slot.setdefault(self._member_of[index].slot, []).append(row)
+        messages = []
+        for slot, rows in rows_by_slot.items():
+            member = self._members[slot]
+            part = self._pack_actions(actions[rows] if type(actions) is np.ndarray else [actions[row] for row in rows])
+            part = part.bundle(member.gpus) if isinstance(part, Sealed) else part
+            messages.append((member, ([indices[row] for row in rows], part)))
+        try:
+            self.stepping.update(indices)
+            for member, message in messages:
+                self._crew.post(member, protocol.STEP_SOME, message)
+        except BaseException as error:
+            self._break_off(error)
+
+    def recv(self, count: int, timeout: float | None) -> tuple[list[int], list[Extra]]:
+        self._make_way()
+        self._wait(lambda: len(self.ready) >= count, timeout)
+        indices = list(self.ready)[:count]
+        for index in indices:
+            if fault := self.ready[index][1]:  # the others stay for the next call
+                del self.ready[index]
+                raise error_from(fault)
+        packed = [self.ready.pop(index)[0] for index in indices]
+        extras = [extra for part in packed if part for extra in _load(part)]
+        self._keep_loose(extras)
+        return indices, extras
+
+    def _keep_loose(self, extras: list[Extra]) -> None:
+        if self.buffers.loose_leaves:
+            for index, _, _, loose in extras:
+                self._loose[index] = loose
+
+    def observations(self, copied: bool, indices: list[int] | None = None) -> Any:
+        """The latest observations of all the envs, or a copy of those of some."""
+        tree, arrays = self.buffers.observation_tree, self.buffers.observations
+        if not self.buffers.loose_leaves and indices is None:
+            return tree.build([array.copy() for array in arrays] if copied else arrays)  # type: ignore[union-attr]
+        rows = self._loose if indices is None else [self._loose[index] for index in indices]
+        columns = map(list, zip(*(copy.deepcopy(rows) if copied and rows[0] else rows), strict=True))
+        values = []
+        for leaf, array in zip(tree.leaves, arrays, strict=True):
+            if array is None:
+                values.append(batch_loose(leaf.space, next(columns)))
+            else:
+                values.append(array[indices] if indices is not None else array.copy() if copied else array)
+        return tree.build(values)

@@ -1,0 +1,169 @@
+"""The shared memory of a vector env, and the taking apart of spaces into the leaves that it holds.
+
+The parent writes actions, and reads results, only for envs that are not being stepped. So there is no lock.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+from numpy.typing import NDArray
+
+from gpupool._wire import segments
+from gpupool._wire.descriptors import Descriptor
+from gpupool.vector._protocol import Rules
+
+TICKET = -1
+"""The word that holds the parent's latest ticket. Word i holds the last one that worker i finished."""
+
+_CACHE_LINE = 64
+# An env gets its action in the type that the user gave, as under SyncVectorEnv, whatever the space says.
+_ACTION_TYPES = [np.dtype(code) for code in "?bBhHiIlLefd"]
+
+
+class Leaf(NamedTuple):
+    path: tuple[Any, ...]
+    space: Any
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+def _batches_like(space: Space[Any], kind: type) -> bool:
+    """Unlike isinstance, this respects a subclass that registered its own way to batch."""
+    return concatenate.dispatch(type(space)) is concatenate.dispatch(kind)
+
+
+class Tree:
+    """A space as nested dicts and tuples of leaves."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.leaves: list[Leaf] = []
+        self._outline = self._walk(space, ())
+        self.is_leaf = self._outline is None
+
+    def _walk(self, space: Any, path: tuple[Any, ...]) -> Any:
+        if _batches_like(space, spaces.Dict):
+            return {key: self._walk(part, (*path, key)) for key, part in space.spaces.items()}
+        if _batches_like(space, spaces.Tuple):
+            return tuple(self._walk(part, (*path, index)) for index, part in enumerate(space.spaces))
+        self.leaves.append(Leaf(path, space))
+        return None
+
+    def build(self, values: Sequence[Any]) -> Any:
+        """Put a value for each leaf back in the space's shape."""
+        return values[0] if self.is_leaf else _fill(self._outline, iter(values))
+
+
+def _fill(outline: Any, values: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(values)
+    if type(outline) is dict:
+        return {key: _fill(part, values) for key, part in outline.items()}
+    return tuple([_fill(part, values) for part in outline])
+
+
+def batch_loose(space: Space[Any], values: list[Any]) -> Any:
+    """Batch the values of a leaf that has no fixed size."""
+    if _batches_like(space, Space):
+        return tuple(values)
+    room: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, room)
+
+
+def _writer(leaf: Leaf, array: NDArray[Any], lenient: bool) -> Callable[[int, Any], None]:
+    if lenient:
+        return array.__setitem__
+    shape, dtype, ndarray = array.shape[1:], array.dtype, np.ndarray
+    name = "observation" + "".join(f"[{key!r}]" for key in leaf.path)
+
+    def write(index: int, value: Any) -> None:
+        if type(value) is not ndarray or value.dtype != dtype or value.shape != shape:
+            # A bare assignment would broadcast a wrong shape, and round floats, without a word.
+            value = np.asarray(value)
+            if value.shape != shape:
+                raise ValueError(f"The {name} has shape {value.shape}, but its space is {leaf.space}")
+            if value.dtype != dtype and not np.can_cast(value.dtype, dtype, "same_kind"):
+                raise TypeError(f"The {name} has dtype {value.dtype}, but its space is {leaf.space}")
+        array[index] = value
+
+    return write
+
+
+class Buffers:
+    """One process's view of the memory. With no `file`, it makes the memory."""
+
+    def __init__(self, rules: Rules, file: Descriptor | None = None) -> None:
+        self._lenient, count = rules.sb3, rules.num_envs
+        self.observation_tree, self._action_tree = Tree(rules.observation_space), Tree(rules.action_space)
+        seen, acted = self.observation_tree.leaves, self._action_tree.leaves
+        fixed = [_batches_like(leaf.space, spaces.Box) for leaf in seen]
+        self.loose_leaves = [leaf for leaf, is_fixed in zip(seen, fixed, strict=True) if not is_fixed]
+        shareable = all(_batches_like(leaf.space, spaces.Box) for leaf in acted)
+        self._action_leaves = acted if shareable and (self._action_tree.is_leaf or not rules.sb3) else []
+
+        wanted: list[tuple[tuple[int, ...], Any]] = [((rules.num_workers + 1,), "q"), ((len(acted),), "B")]
+        wanted += [((count,), np.float64), ((count,), bool), ((count,), bool)]
+        wanted += [((count, *leaf.space.shape), leaf.space.dtype) for leaf, f in zip(seen, fixed, strict=True) if f]
+        wanted += [((count, *leaf.space.shape), np.float64) for leaf in self._action_leaves]
+        offsets = [0]
+        for shape, dtype in wanted:
+            offsets.append(offsets[-1] + -(-math.prod(shape) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE)
+        self.file = file or segments.new_file(offsets[-1])
+        memory = np.frombuffer(segments.map_view(self.file.fileno(), offsets[-1]), np.uint8)
+        arrays = (np.ndarray(*form, memory, offset) for form, offset in zip(wanted, offsets, strict=False))
+
+        self.words, self._action_types = next(arrays).data, next(arrays).data
+        self.rewards, self.terminations, self.truncations = next(arrays), next(arrays), next(arrays)
+        self.observations = [next(arrays) if is_fixed else None for is_fixed in fixed]
+        """An array for each leaf, or None for a loose one."""
+        self._actions = [[np.ndarray(room.shape, dtype, room) for dtype in _ACTION_TYPES] for room in arrays]
+        self._type_codes = {dtype: code for code, dtype in enumerate(_ACTION_TYPES)}
+
+    def put_actions(self, actions: Any) -> bool:
+        """Store a batch, if it is made of numeric arrays of the right shapes, and return whether it was."""
+        for number, leaf in enumerate(self._action_leaves):
+            try:
+                batch = leaf.pick(actions) if leaf.path else actions
+            except (LookupError, TypeError):
+                return False
+            code = self._type_codes.get(batch.dtype) if type(batch) is np.ndarray else None
+            if code is None or batch.shape != (array := self._actions[number][code]).shape:
+                return False
+            array[...] = batch
+            self._action_types[number] = code
+        return bool(self._action_leaves)
+
+    def take_actions(self, rows: slice) -> Any:
+        """The actions for some envs, as copies, because an env may keep or change its action."""
+        if self._action_tree.is_leaf:
+            return self._actions[0][self._action_types[0]][rows].copy()
+        columns = [arrays[code][rows].copy() for arrays, code in zip(self._actions, self._action_types, strict=True)]
+        return map(self._action_tree.build, zip(*columns, strict=True))
+
+    def observation_writer(self) -> Callable[[int, Any], list[Any] | None]:
+        """A function that stores an env's observation, and returns its loose leaves if it has any."""
+        pairs = zip(self.observation_tree.leaves, self.observations, strict=True)
+        writers = [(leaf.pick, _writer(leaf, array, self._lenient)) for leaf, array in pairs if array is not None]
+        if self.observation_tree.is_leaf and writers:
+            return writers[0][1]
+        loose = self.loose_leaves
+
+        def write(index: int, observation: Any) -> list[Any] | None:
+            for pick, write_leaf in writers:
+                write_leaf(index, pick(observation))
+            return [leaf.pick(observation) for leaf in loose] if loose else None
+
+        return write
+
+    def observation_of(self, index: int, loose: Sequence[Any]) -> Any:
+        """A copy of one env's latest observation."""
+        rest = iter(loose)
+        return self.observation_tree.build([next(rest) if a is None else a[index].copy() for a in self.observations])
