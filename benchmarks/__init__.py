@@ -1,0 +1,1 @@
+"""gpupool beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,34 @@
+"""Importing, starting pools whose workers have torch, and the memory that they take."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Iterator
+
+from benchmarks import fresh
+from benchmarks.harness import Row, medians
+from benchmarks.pools import CORES
+
+
+def import_time(statement: str) -> float:
+    source = f"import time; t = time.perf_counter(); {statement}; print('{{\"s\": %r}}' % (time.perf_counter() - t))"
+    return fresh.python("-c", source)["s"]
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    statements = "import gpupool", "from gpupool import Pool", "import multiprocessing.pool"
+    times = medians({s: functools.partial(import_time, s) for s in statements}, 1 if quick else 15)
+    for statement in statements[:2]:
+        yield Row(statement, "s", {"gpupool": times[statement], statements[2]: times[statements[2]]})
+
+    if importlib.util.find_spec("torch") is None:
+        print("the rest needs torch")
+        return
+    workers = 1 if quick else min(8, CORES)
+    # Neither of the last two takes a closure and is safe with CUDA, but they show what a fork can do.
+    contenders = "gpupool", "spawn", "(forkserver, preloading torch)", "(fork)"
+    figures = fresh.compare("start_pools", contenders, workers, "cpu", rounds=1 if quick else 3, seconds=90)
+    yield Row(f"The first pool of {workers} with torch imported, from cold", "s", figures["first"])
+    yield Row(f"A second pool of {workers} with torch imported", "s", figures["second"])
+    yield Row(f"Host memory (PSS) of {workers} workers with torch imported", "MB", figures["memory"])

@@ -1,0 +1,71 @@
+"""Send one tensor to one worker in several ways, and print the median time of each.
+
+Usage: send_tensor.py MEBIBYTES cpu|cuda
+"""
+
+import json
+import pickle
+import statistics
+import sys
+import time
+import traceback
+
+import torch
+import torch.multiprocessing
+
+import gpupool
+
+
+def read(tensor):
+    return tensor[-1].item(), tensor.device.type
+
+
+def read_pickled(data):
+    return read(pickle.loads(data))
+
+
+def read_shared(handle):
+    return read(handle.get())
+
+
+def median_time(work, expected, calls):
+    samples = []
+    for _ in range(1 + calls):
+        began = time.perf_counter()
+        result = work()
+        samples.append(time.perf_counter() - began)
+        assert result == expected, result
+    return statistics.median(samples[1:])
+
+
+def main(mebibytes, device):
+    gpupool.start(backend="torch")
+    with torch.multiprocessing.get_context("spawn").Pool(1) as peer, gpupool.Pool(1, backend="torch") as pool:
+        tensor = torch.rand(mebibytes << 18, device=device)
+        host, target = torch.zeros_like(tensor, device="cpu"), torch.zeros_like(tensor)
+        kept = []
+
+        def send_kept_handle():
+            if not kept:
+                kept.append(gpupool.share(tensor))
+            return pool.apply(read_shared, kept)
+
+        ways = {
+            "copy": (lambda: pool.apply(read, [tensor]), 9),
+            "pickle": (lambda: peer.apply(read_pickled, [pickle.dumps(tensor)]), 3),
+            "bare": (lambda: read(target.copy_(host.copy_(tensor))), 9),
+            "ipc": (lambda: peer.apply(read, [tensor]), 21),
+            "share": (lambda: pool.apply(read_shared, [gpupool.share(tensor)]), 21),
+            "handle": (send_kept_handle, 21),
+        }
+        figures = {}
+        for name, (work, calls) in ways.items():
+            try:
+                figures[name] = median_time(work, read(tensor), calls)
+            except Exception:  # the other ways are still worth having
+                traceback.print_exc()
+    print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
