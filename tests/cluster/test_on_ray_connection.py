@@ -80,6 +80,43 @@ def test_the_users_connection_is_reused_and_left_open(script, cluster):
     assert "connection to Ray was shut down" in shown
 
 
+def test_shutting_ray_down_under_a_busy_pool(script, cluster):
+    """Ray ends the process if, in the last moments of its shutdown, another thread calls it or drops a reference."""
+    source = """
+        import sys, threading, time, gpupool, ray
+
+        def delete_slowly(worker, name):
+            if name == "core_worker":  # which has just been shut down
+                dropper = threading.Thread(target=handles.clear)
+                dropper.start()
+                dropper.join()
+                time.sleep(1.5)  # the pool looks at its connection every second
+                print("slowed")
+            object.__delattr__(worker, name)
+
+        def keep_busy():
+            try:
+                while True:
+                    pool.map(len, [b"", bytes(1 << 20)])
+            except gpupool.WorkerStartError as error:
+                print(error)
+
+        ray.init(sys.argv[1])
+        with gpupool.Pool(2, address="auto") as pool:
+            handles = [gpupool.share(bytes(1 << 20))]
+            pool.apply(type, handles)
+            thread = threading.Thread(target=keep_busy)
+            thread.start()
+            ray._private.worker.Worker.__delattr__ = delete_slowly
+            ray.shutdown()
+            thread.join()
+        assert not ray.is_initialized()
+    """
+    shown = script(source, cluster.address).stdout
+    assert "slowed" in shown
+    assert "connection to Ray was shut down" in shown
+
+
 def test_gpupool_missing_on_a_node(script, cluster, tmp_path):
     (tmp_path / "node").mkdir()
     (tmp_path / "node" / "sitecustomize.py").write_text("import sys; sys.modules['gpupool'] = None")

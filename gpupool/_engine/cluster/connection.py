@@ -1,6 +1,7 @@
 """This process's one connection to Ray: the user's, if there is one, and otherwise ours, which later pools reuse.
 
-Most of Ray's functions start a new cluster if they find no connection. So ask `is_open` before calling any.
+Most of Ray's functions start a new cluster if they find no connection. And Ray ends the process if a thread calls
+it, or drops one of its references, while another is in `ray.shutdown`. So do either only while holding `steady`.
 """
 
 from __future__ import annotations
@@ -14,12 +15,15 @@ import threading
 
 import ray
 from ray._private.services import canonicalize_bootstrap_address, find_node_ids
+from ray._private.worker import _connect_or_shutdown_lock
 
 from gpupool._errors import WorkerStartError, describe
 
 _PROBE_SECONDS = 5.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-_lock = threading.Lock()
+
+steady = _connect_or_shutdown_lock
+"""While this is held, the connection is neither made nor shut down."""
 
 
 class Unreachable(WorkerStartError, ConnectionError):
@@ -75,7 +79,7 @@ def _connect(address: str) -> None:
 
 class Connection:
     def __init__(self, address: str) -> None:
-        with _lock:
+        with steady:
             if not ray.is_initialized():
                 _connect(address)
             elif ray.util.client.ray.is_connected():
@@ -99,4 +103,5 @@ class Connection:
     @property
     def is_open(self) -> bool:
         """False once the user has called `ray.shutdown`, even if they have connected again since."""
-        return ray.is_initialized() and self._present_session() == self._session
+        with steady:
+            return ray.is_initialized() and self._present_session() == self._session

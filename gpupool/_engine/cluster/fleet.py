@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import concurrent.futures
 import contextlib
 import os
 import queue
@@ -20,7 +21,7 @@ from typing import Any
 import ray
 
 from gpupool._engine.cluster import demand, host, troubles
-from gpupool._engine.cluster.connection import Connection
+from gpupool._engine.cluster.connection import Connection, steady
 from gpupool._engine.cluster.link import Answer, Link
 from gpupool._engine.cluster.origin import Origin
 from gpupool._engine.cluster.store import Store
@@ -56,16 +57,17 @@ class RayFleet:
     def __init__(self, address: str, options: WorkerOptions, workers: int | None) -> None:
         demand.check_options(options)
         origin = Origin.capture(options)
-        self._connection = Connection(address)
-        self._demand = demand.plan(options, workers, list(_live_nodes().values()))
+        with steady:
+            self._connection = Connection(address)
+            self._demand = demand.plan(options, workers, list(_live_nodes().values()))
+            self._origin: Any = ray.put((origin, self._demand))
+            installs = ray.get_runtime_context().runtime_env.keys() & {"pip", "uv", "conda", "image_uri"}
         self.devices: Sequence[Hashable] = [None] * self._demand.workers  # until Ray has chosen
         resources = {"num_cpus": 0, f"num_{self._demand.resource.lower()}s": self._demand.amount}
         # Ray's record of each call costs time, and would show batches, not tasks.
         self._actors: Any = _Actor.options(
             max_concurrency=host.THREADS, max_restarts=0, enable_task_events=False, **resources
         )
-        self._origin: Any = ray.put((origin, self._demand))
-        installs = ray.get_runtime_context().runtime_env.keys() & {"pip", "uv", "conda", "image_uri"}
         self._patience = PLACEMENT_SECONDS + (_INSTALL_SECONDS if installs else 0)
         self._store = Store()
         self._levels = relay.LevelWatch()
@@ -85,23 +87,29 @@ class RayFleet:
         self._answers.put(None)
 
     def wait(self, timeout: float | None, events: ClusterEvents) -> None:
-        self._check_connection()
         now = time.monotonic()
-        for link in [link for link, due in self._flush_at.items() if due <= now]:
-            del self._flush_at[link]
-            link.flush()
+        with steady:
+            self._check_connection()
+            self._store.sweep()
+            for link in [link for link, due in self._flush_at.items() if due <= now]:
+                del self._flush_at[link]
+                link.flush()
         while self._new:
             events.on_placed(self._new.pop().slot, None, found_room=False)
         left = min(self._flush_at.values(), default=self._review_at) - now
         left = 0 if self._withdrawn else max(0, left if timeout is None else min(left, timeout))
+        first = []
         with contextlib.suppress(queue.Empty):
-            self._hear(self._answers.get(timeout=left), events)
-        for _ in range(self._answers.qsize()):
-            self._hear(self._answers.get_nowait(), events)
-        while self._withdrawn:
-            self._lose(self._withdrawn.popleft(), "It was not needed any more.", events)
-        if time.monotonic() >= self._review_at:
-            self._review(events)
+            first.append(self._answers.get(timeout=left))
+        with steady:
+            self._check_connection()
+            self._hear(first.pop() if first else None, events)
+            for _ in range(self._answers.qsize()):
+                self._hear(self._answers.get_nowait(), events)
+            while self._withdrawn:
+                self._lose(self._withdrawn.popleft(), "It was not needed any more.", events)
+            if time.monotonic() >= self._review_at:
+                self._review(events)
         if self._homeless:
             events.on_short_handed(troubles.short_handed(self._homeless, self._demand))
 
@@ -114,7 +122,6 @@ class RayFleet:
             return
         link, future = answer
         if (error := future.exception()) is not None:
-            self._check_connection()
             if fatal := troubles.hopeless(link, error):
                 raise fatal
             self._lose(link, str(error), events)
@@ -161,7 +168,6 @@ class RayFleet:
 
     def _review(self, events: ClusterEvents) -> None:
         """Compare the workers that we have, and want, with the nodes that there are."""
-        self._check_connection()
         nodes, now = _live_nodes(), time.monotonic()
         self._review_at = now + _REVIEW_SECONDS
         for link in list(self._links.values()):
@@ -190,24 +196,27 @@ class RayFleet:
         self._flush_at[link] = 0
 
     def launch(self, slot: int, body: Sealed, replays: Sequence[Sealed]) -> None:
-        self._check_connection()
-        link = self._links.get(slot)
-        if link is None:
-            link = self._links[slot] = Link(slot, self._actors.remote(), self._answers.put)
-            link.add(Order.BEGIN, host.version(), slot, self._origin)
-            self._new.append(link)
-        link.pid = None
-        link.units = {unit.id for sealed in (body, *replays) for unit in with_links(sealed.units.values())}
-        self._order(link, Order.LAUNCH, self._store.bundle(body), [self._store.bundle(replay) for replay in replays])
+        with steady:
+            self._check_connection()
+            link = self._links.get(slot)
+            if link is None:
+                link = self._links[slot] = Link(slot, self._actors.remote(), self._answers.put)
+                link.add(Order.BEGIN, host.version(), slot, self._origin)
+                self._new.append(link)
+            link.pid = None
+            link.units = {unit.id for sealed in (body, *replays) for unit in with_links(sealed.units.values())}
+            self._order(link, Order.LAUNCH, self._store.bundle(body), [*map(self._store.bundle, replays)])
 
     def send(self, slot: int, work: Work, units: Sequence[Unit]) -> None:
-        link = self._links[slot]
+        link, parcels = self._links[slot], []
         if missing := [unit for unit in units if unit.id not in link.units]:
-            self._check_connection()
+            with steady:
+                self._check_connection()
+                parcels = [self._store.parcel(unit) for unit in missing]
             link.units.update(unit.id for unit in missing)
         if not work.all_direct:
             work = work._replace(items=all_portable(work.items))
-        self._order(link, Order.WORK, tuple(work), [self._store.parcel(unit) for unit in missing])
+        self._order(link, Order.WORK, tuple(work), parcels)
 
     def forget(self, units: Sequence[tuple[int, bool]]) -> None:
         for link in self._links.values():
@@ -244,19 +253,25 @@ class RayFleet:
         return self._links[slot].where()
 
     def close(self) -> None:
+        closing = []
         try:
-            if self._connection.is_open:  # otherwise Ray has ended the actors
-                closing = [link.actor.close.remote() for link in self._links.values() if link.node is not None]
-                if closing:
-                    ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
-            for link in self._links.values():
+            with steady:
+                if self._connection.is_open:  # otherwise Ray has ended the actors
+                    closing = [link.actor.close.remote().future() for link in self._links.values() if link.node]
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            while self._connection.is_open and time.monotonic() < deadline:
+                if not concurrent.futures.wait(closing, timeout=_REVIEW_SECONDS).not_done:
+                    break
+            with steady:
                 if self._connection.is_open:
-                    link.kill()
+                    for link in self._links.values():
+                        link.kill()
         finally:
-            for collection in self._links, self._flush_at, self._new, self._withdrawn, self._store:
-                collection.clear()
-            self._origin = None
-            self._answers = queue.SimpleQueue()
+            with steady:
+                for collection in closing, self._links, self._flush_at, self._new, self._withdrawn, self._store:
+                    collection.clear()
+                self._origin = None
+                self._answers = queue.SimpleQueue()
             _open.discard(self)
             self._closed.set()
 

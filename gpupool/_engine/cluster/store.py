@@ -15,22 +15,27 @@ from gpupool._wire.units import Unit
 
 
 class Store:
-    """Each entry lasts for as long as what it was made from."""
+    """Each entry lasts for as long as what it was made from, and then until `sweep`."""
 
     def __init__(self) -> None:
-        self._entries: weakref.WeakKeyDictionary[Unit | Sealed, Any] = weakref.WeakKeyDictionary()
+        self._entries: dict[weakref.ref[Any], Any] = {}
+        self._spent: list[weakref.ref[Any]] = []  # the source may die on any thread, but Ray's reference must not
 
     def parcel(self, unit: Unit) -> Any:
         """The unit's parcel or, if that is large, a reference to it."""
-        if unit not in self._entries:
+        if (key := weakref.ref(unit, self._spent.append)) not in self._entries:
             parcel = portable(unit.parcel(ELSEWHERE))
-            self._entries[unit] = ray.put(parcel) if weight(parcel.packed) >= LARGE else parcel
-        return self._entries[unit]
+            self._entries[key] = ray.put(parcel) if weight(parcel.packed) >= LARGE else parcel
+        return self._entries[key]
 
     def bundle(self, sealed: Sealed) -> Any:
-        if sealed not in self._entries:
-            self._entries[sealed] = ray.put(portable(sealed.bundle(ELSEWHERE)))
-        return self._entries[sealed]
+        if (key := weakref.ref(sealed, self._spent.append)) not in self._entries:
+            self._entries[key] = ray.put(portable(sealed.bundle(ELSEWHERE)))
+        return self._entries[key]
+
+    def sweep(self) -> None:
+        while self._spent:
+            self._entries.pop(self._spent.pop(), None)
 
     def clear(self) -> None:
         self._entries.clear()
