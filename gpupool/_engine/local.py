@@ -17,6 +17,7 @@ from gpupool._engine.protocol import Work
 from gpupool._launch import relay
 from gpupool._launch.child import Child, kill_all, start_error
 from gpupool._launch.launcher import Launcher
+from gpupool._launch.switchboard import IN, OUT, Switchboard
 from gpupool._wire.bundles import Sealed
 from gpupool._wire.channel import Kind
 from gpupool._wire.descriptors import Descriptor, close_on_fork
@@ -24,7 +25,6 @@ from gpupool._wire.framing import Message
 from gpupool._wire.units import Unit, with_links
 
 _WORK, _RESULTS = int(Kind.WORK), int(Kind.RESULTS)
-_IN, _OUT = select.POLLIN, select.POLLOUT
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -34,7 +34,6 @@ class _Worker:
     board: Board
     units: set[int]
     log_levels: relay.LogLevels
-    backlogged: bool = False
 
 
 class LocalFleet:
@@ -45,13 +44,13 @@ class LocalFleet:
         self._launcher = launcher
         self.devices: Sequence[Any] = [launcher.gpus_of(index) for index in range(launcher.count)]
         self._workers: dict[int, _Worker] = {}
-        self._by_fd: dict[int, _Worker] = {}
         self._to_inspect: list[_Worker] = []
         self._poll = select.poll()
+        self._lines: Switchboard[_Worker] = Switchboard(self._poll)
         bell = close_on_fork(Descriptor(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)))
         self._bell: Descriptor | None = bell
         self._bell_fd = bell.fileno()
-        self._poll.register(bell, _IN)
+        self._poll.register(bell, IN)
         self.prepare_call = launcher.levels.refresh
 
     def wake(self) -> None:
@@ -64,16 +63,17 @@ class LocalFleet:
         if self._to_inspect:
             timeout = 0
         for fd, ready in self._poll.poll(timeout if timeout is None else min(timeout, 3600) * 1000):
-            worker = self._by_fd.get(fd)
+            worker = self._lines.owners.get(fd)
             if worker is None:
                 if fd == self._bell_fd:
                     os.eventfd_read(fd)
             elif fd != worker.child.channel.fileno():
-                self._check_leash(worker, events)
+                if self._lines.has_ended(worker.child):
+                    self._bury(worker, events)
             else:
-                if ready & _OUT:
-                    self._flush(worker)
-                if ready & ~_OUT:
+                if ready & OUT:
+                    self._lines.flush(worker.child)
+                if ready & ~OUT:
                     self._read(worker, events)
         while self._to_inspect:
             worker = self._to_inspect.pop()
@@ -82,20 +82,12 @@ class LocalFleet:
                 self._collect(worker, claimed, events)
                 events.on_inspected(worker.slot, claimed, started / 1e9)
 
-    def _watch(self, worker: _Worker, fd: int) -> None:
-        self._by_fd[fd] = worker
-        self._poll.register(fd, _IN)
-
-    def _unwatch(self, fd: int) -> None:
-        if self._by_fd.pop(fd, None):
-            self._poll.unregister(fd)
-
     def _read(self, worker: _Worker, events: Events) -> None:
         channel = worker.child.channel
         if messages := channel.read():
             self._handle(worker, messages, events)
         elif channel.closed:  # the leash will say why
-            self._unwatch(channel.fileno())
+            self._lines.remove(channel.fileno())
 
     def _handle(self, worker: _Worker, messages: list[Message], events: Events) -> None:
         for kind, message in messages:
@@ -117,12 +109,8 @@ class LocalFleet:
         if count:
             events.on_results(worker.slot, ticket, worker.board.journal(ticket, count), False, 0.0, 0, False)
 
-    def _check_leash(self, worker: _Worker, events: Events) -> None:
+    def _bury(self, worker: _Worker, events: Events) -> None:
         child = worker.child
-        self._unwatch(child.leash.fileno())
-        if child.poll() is None:
-            self._watch(worker, child.leash.fileno())
-            return
         if child.refusal:
             events.on_start_failure(child.start_failure())
         if child.server_died:  # the kernel's kill is on its way: let the worker start nothing meanwhile
@@ -130,24 +118,12 @@ class LocalFleet:
             time.sleep(0.001)
         claimed = worker.board.words[CLAIMED]
         self._collect(worker, claimed, events)
-        self._unwatch(child.channel.fileno())
         events.on_exit(worker.slot, claimed, child.death())
         del self._workers[worker.slot]
         child.close()
 
-    def _flush(self, worker: _Worker) -> None:
-        channel = worker.child.channel
-        try:
-            backlogged = not channel.flush(block=False)
-        except OSError as error:  # the message is cut short, so this worker can be told nothing more
-            raise start_error(error, **worker.child.where()) from error
-        if backlogged != worker.backlogged and channel.fileno() in self._by_fd:
-            worker.backlogged = backlogged
-            self._poll.modify(channel.fileno(), _IN | _OUT if backlogged else _IN)
-
     def _post(self, worker: _Worker, kind: int, message: object = None) -> None:
-        if not worker.child.channel.send(kind, message, block=False):
-            self._flush(worker)
+        self._lines.post(worker.child, kind, message)
 
     def launch(self, slot: int, body: Sealed, replays: Sequence[Sealed]) -> None:
         try:
@@ -157,8 +133,7 @@ class LocalFleet:
         child = self._launcher.start(slot, body)
         units = {unit.id for sealed in (body, *replays) for unit in with_links(sealed.units.values())}
         worker = self._workers[slot] = _Worker(slot, child, board, units, self._launcher.levels.levels)
-        self._watch(worker, child.leash.fileno())
-        self._watch(worker, child.channel.fileno())
+        self._lines.watch(child, worker)
         gpus = self._launcher.visible_uuids(self.devices[slot])
         self._post(worker, Kind.SETUP, (board.file, [sealed.bundle(gpus) for sealed in replays]))
         del board.file
@@ -185,18 +160,17 @@ class LocalFleet:
     def open_lane(self, slot: int, ticket: int) -> Lane | None:
         worker = self._workers[slot]
         child = worker.child
-        if worker.backlogged or worker.log_levels is not self._launcher.levels.levels:
+        if child.channel.fileno() in self._lines.backlogged or worker.log_levels is not self._launcher.levels.levels:
             return None
-        self._unwatch(child.channel.fileno())
-        self._unwatch(child.leash.fileno())
+        self._lines.unwatch(child)
         return Lane(slot, child.channel, worker.units, ticket, child.where)
 
     def close_lane(self, lane: Lane, events: Events) -> None:
         worker = self._workers[lane.slot]
-        self._watch(worker, worker.child.leash.fileno())
+        self._lines.add(worker.child.leash.fileno(), worker)
         if lane.is_sound:
-            self._watch(worker, worker.child.channel.fileno())
-            self._flush(worker)
+            self._lines.add(worker.child.channel.fileno(), worker)
+            self._lines.flush(worker.child)
             self._handle(worker, lane.unread, events)
         else:
             worker.child.channel.close()
@@ -223,6 +197,6 @@ class LocalFleet:
         for child in children:
             child.close()
         self._workers.clear()
-        self._by_fd.clear()
+        self._lines.owners.clear()
         self._to_inspect.clear()
         self._bell = None

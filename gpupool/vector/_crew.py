@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupool._launch import relay
-from gpupool._launch.child import Child, kill_all, start_error
+from gpupool._launch.child import Child, kill_all
 from gpupool._launch.launcher import Launcher
+from gpupool._launch.switchboard import Switchboard
 from gpupool._options import WorkerOptions
 from gpupool._wire import leases
 from gpupool._wire.bundles import Sealed
@@ -27,8 +28,6 @@ from gpupool.vector import _egl, _protocol, _specs, _worker
 
 ENDED = -1
 """The kind of the last message from a worker, which `attend` makes up when the process has gone."""
-
-_IN, _OUT = select.EPOLLIN, select.EPOLLOUT
 
 
 def _new_bell() -> Descriptor:
@@ -50,7 +49,6 @@ class Member:
     bell: Descriptor
     child: Child = dataclasses.field(init=False)
     log_levels: relay.LogLevels = dataclasses.field(init=False)
-    backlogged: bool = False
 
 
 class Crew:
@@ -73,8 +71,8 @@ class Crew:
         self.slot_by_bell = {member.bell.fileno(): member.slot for member in self.members}
         self.epoll = select.epoll()
         for fd in self.slot_by_bell:
-            self.epoll.register(fd, _IN | select.EPOLLET)
-        self._by_fd: dict[int, Member] = {}
+            self.epoll.register(fd, select.EPOLLIN | select.EPOLLET)
+        self._lines: Switchboard[Member] = Switchboard(self.epoll)
         self._running: set[Member] = set()
 
     def start(self, members: Sequence[Member]) -> None:
@@ -82,10 +80,9 @@ class Crew:
         launcher = self._launcher
         for member in members:
             member.child = launcher.start(member.slot, self._main)
-            member.log_levels, member.backlogged = launcher.levels.levels, False
+            member.log_levels = launcher.levels.levels
             self._running.add(member)
-            self._watch(member, member.child.leash.fileno())
-            self._watch(member, member.child.channel.fileno())
+            self._lines.watch(member.child, member)
         first_gpus = {member: gpu for member in members for gpu in launcher.gpus_of(member.slot)[:1]}
         egl = _egl.variables_for(list(first_gpus.values()), launcher.options.environ)
         for member in members:
@@ -102,8 +99,7 @@ class Crew:
         elif isinstance(message, PerEnv):
             bundles = {sealed: sealed and sealed.bundle(member.gpus) for sealed in {entry[2] for entry in message}}
             message = [(index, plain, bundles[sealed]) for index, plain, sealed in message]
-        if not member.child.channel.send(kind, message, block=False):
-            self._flush(member)
+        self._lines.post(member.child, kind, message)
 
     def share_log_levels(self) -> None:
         self._launcher.levels.refresh()
@@ -112,47 +108,24 @@ class Crew:
                 member.log_levels = self._launcher.levels.levels
                 self.post(member, Kind.LOG_LEVELS, member.log_levels)
 
-    def _watch(self, member: Member, fd: int) -> None:
-        self._by_fd[fd] = member
-        self.epoll.register(fd, _IN)
-
-    def _unwatch(self, fd: int) -> None:
-        if self._by_fd.pop(fd, None):
-            self.epoll.unregister(fd)
-
-    def _flush(self, member: Member) -> None:
-        channel = member.child.channel
-        try:
-            backlogged = not channel.flush(block=False)
-        except OSError as error:
-            raise start_error(error, **member.child.where()) from error
-        if backlogged != member.backlogged and channel.fileno() in self._by_fd:
-            member.backlogged = backlogged
-            self.epoll.modify(channel.fileno(), _IN | _OUT if backlogged else _IN)
-
     def attend(self, fd: int) -> list[tuple[Member, int, Any]]:
         """Deal with a descriptor that `epoll` reported, and return the messages that are not just output."""
-        member = self._by_fd.get(fd)
+        member = self._lines.owners.get(fd)
         if member is None:
             return []
         channel = member.child.channel
         if fd == channel.fileno():
-            if member.backlogged:
-                self._flush(member)
+            if fd in self._lines.backlogged:
+                self._lines.flush(member.child)
             messages = channel.read() or []
             if channel.closed:  # the leash will say why
-                self._unwatch(fd)
+                self._lines.remove(fd)
         else:
-            messages = self._check_leash(member)
+            messages = self._last_words(member) if self._lines.has_ended(member.child) else []
         return [(member, kind, message) for kind, message in messages if not relay.deliver(kind, message)]
 
-    def _check_leash(self, member: Member) -> list[Message]:
+    def _last_words(self, member: Member) -> list[Message]:
         child = member.child
-        self._unwatch(child.leash.fileno())
-        if child.poll() is None:
-            self._watch(member, child.leash.fileno())
-            return []
-        self._unwatch(child.channel.fileno())
         messages = list(child.channel.arrived())
         first, last = member.envs[0], member.envs[-1]
         death = child.death(f"running env {first}" if first == last else f"running envs {first} to {last}")
@@ -186,7 +159,7 @@ class Crew:
         for member in self.members:
             member.bell.close()
         self.members.clear()
-        self._by_fd.clear()
+        self._lines.owners.clear()
         self._registry.clear()
         self.bell.close()
         self.epoll.close()
