@@ -1,13 +1,20 @@
-"""Notes on a framework's errors whose real cause is how the pool was set up."""
+"""Advice to go with a framework's errors, whose real cause often lies in how the workers were set up."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 
-from gpupool._errors import describe
+from gpupool._errors import DeviceError, describe
 from gpupool._gpus import VISIBILITY
 from gpupool._identity import Identity
+
+
+def spoiled_context(culprit: str, cause: BaseException) -> DeviceError:
+    return DeviceError(
+        f"{culprit} left its GPU context unusable ({describe(cause)})\n"
+        "The worker is replaced. To find the line, pass environ={'CUDA_LAUNCH_BLOCKING': '1'}."
+    )
 
 
 def add(error: BaseException, *, out_of_memory: bool, identity: Identity) -> None:

@@ -17,7 +17,6 @@ from gpupool._engine import board, hints
 from gpupool._engine.board import CLAIMED, JOURNAL, JOURNAL_FIRST, REVOKED, STARTED
 from gpupool._engine.protocol import SCALARS, SHORT_TEXT, SKIP, Style
 from gpupool._engine.tasks import Trouble
-from gpupool._errors import DeviceError, describe
 from gpupool._launch.boot import Runtime
 from gpupool._launch.child import wait_readable
 from gpupool._wire import failures, leases, segments
@@ -218,10 +217,7 @@ class _Worker:
             for check in self._checks:
                 check()
         except Exception as error:
-            raise DeviceError(
-                f"The task left its GPU context unusable ({describe(error)})\n"
-                "The worker is replaced. To find the line, pass environ={'CUDA_LAUNCH_BLOCKING': '1'}."
-            ) from error
+            raise hints.spoiled_context("The task", error) from error
 
     def _pack(self, result: object) -> Any:
         if type(result) is str and len(result) < SHORT_TEXT:

@@ -15,7 +15,6 @@ from typing import Any, cast
 from gpupool import _identity
 from gpupool._backend import Transfer
 from gpupool._engine import hints
-from gpupool._errors import DeviceError, describe
 from gpupool._launch.boot import Runtime
 from gpupool._launch.child import wait_readable
 from gpupool._launch.frameworks import Frameworks
@@ -163,10 +162,7 @@ class _Worker:
                 frameworks.seed(*seed)
             batch = self._source.load(indexes)
             if (cause := frameworks.spoiled_by()) is not None:
-                raise DeviceError(
-                    f"The dataset left its GPU context unusable ({describe(cause)})\n"
-                    "The worker is replaced. To find the line, pass environ={'CUDA_LAUNCH_BLOCKING': '1'}."
-                ) from cause
+                raise hints.spoiled_context("The dataset", cause) from cause
             packed = self._runtime.results.pack(batch, "batch")
         except Exhausted:
             return Status.EXHAUSTED, None
