@@ -95,8 +95,8 @@ class MapCall(Call):
             self._conclude(error)
 
     def abort(self, error: Callable[[], BaseException]) -> None:
+        self.fresh.clear()  # even after the end, as the feeder may have been packing one more
         if not self.ended:
-            self.fresh.clear()
             self._end(error())
 
     @property
