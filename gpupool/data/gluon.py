@@ -72,6 +72,7 @@ class DataLoader(_stock.DataLoader):  # type: ignore[misc]
             num_workers = whole_number("num_workers", num_workers, least=0)
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size)
+        last_batch = last_batch and str(last_batch).strip().lower()
         if last_batch and last_batch not in ("keep", "discard", "rollover"):
             raise ValueError(f"last_batch={last_batch!r} is not accepted: use 'keep', 'discard' or 'rollover'")
         if shuffle and options.seed is not None and sampler is None and batch_sampler is None:

@@ -37,7 +37,7 @@ def worker_count(num_workers: int | None, num_envs: int) -> int:
 
 def worker_options(context: object, keywords: Any) -> WorkerOptions:
     """A gpupool context lends its options. Any other start method is accepted, and changes nothing."""
-    if isinstance(context, str) and context not in ("fork", "spawn", "forkserver", "gpupool"):
+    if isinstance(context, str) and context.strip().lower() not in ("fork", "spawn", "forkserver", "gpupool"):
         raise ValueError(f"{context!r} is not a start method. Leave it out: workers always start from a forkserver.")
     return (getattr(context, "_worker_options", None) or WorkerOptions()).updated(keywords)
 
@@ -51,12 +51,14 @@ def autoreset_mode(value: object) -> AutoresetMode:
     raise ValueError(f"autoreset_mode={value!r} is not accepted: use 'NextStep', 'SameStep' or 'Disabled'")
 
 
-def check_observation_mode(mode: object) -> None:
+def observation_mode(mode: object) -> str | tuple[Space[Any], Space[Any]]:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, Space) for space in mode):
             raise TypeError(f"observation_mode={mode!r} is not accepted: both of the pair must be spaces")
-    elif mode not in ("same", "different"):
+        return mode
+    if (word := str(mode).strip().lower()) not in ("same", "different"):
         raise ValueError(f"observation_mode={mode!r} is not accepted: use 'same', 'different' or (batched, single)")
+    return word
 
 
 def _check_spaces(envs: Sequence[Description], single: Space[Any], exact: bool, advice: str = "") -> None:

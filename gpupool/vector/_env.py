@@ -58,9 +58,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if worker is not None:
             raise ValueError("worker= is not supported, as a worker runs several envs. Put its logic in a wrapper.")
         self.env_fns = _arguments.factories(env_fns)
-        self.num_envs, self.copy, self.observation_mode = len(self.env_fns), copy, observation_mode
+        self.num_envs, self.copy = len(self.env_fns), copy
         self.autoreset_mode = _arguments.autoreset_mode(autoreset_mode)
-        _arguments.check_observation_mode(observation_mode)
+        self.observation_mode = _arguments.observation_mode(observation_mode)
         self.num_workers = _arguments.worker_count(num_workers, self.num_envs)
         if max_concurrency is not None:  # a worker runs one env at a time
             self.num_workers = min(self.num_workers, whole_number("max_concurrency", max_concurrency))
@@ -71,7 +71,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             envs = batch.build()
             self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = envs[0].render_mode
-            self.observation_space, single = _arguments.observation_spaces(envs, observation_mode)
+            self.observation_space, single = _arguments.observation_spaces(envs, self.observation_mode)
             self.single_observation_space, self.single_action_space = single, envs[0].action_space
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             batch.attach(Rules(single, envs[0].action_space, len(envs), self.num_workers, self.autoreset_mode, False))

@@ -56,6 +56,10 @@ def test_batching(last_batch, shuffle):
     compare(images(), batch_size=4, shuffle=shuffle, last_batch=last_batch)
 
 
+def test_last_batch_in_any_spelling():
+    assert [len(batch) for batch in DataLoader(list(range(5)), batch_size=2, last_batch=" Discard")] == [2, 2]
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -143,7 +143,7 @@ def test_different_bounds():
     with pytest.raises(RuntimeError, match=r"env 1 .*observation_mode='different'"):
         VectorEnv(factories)
     truth = SyncVectorEnv(factories, observation_mode="different")
-    for mode in "different", (truth.observation_space, truth.single_observation_space):
+    for mode in "different", " Different ", (truth.observation_space, truth.single_observation_space):
         with VectorEnv(factories, observation_mode=mode) as envs:
             assert envs.observation_space == truth.observation_space
             same(envs.reset(), truth.reset())
