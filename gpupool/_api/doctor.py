@@ -69,8 +69,8 @@ class _Doctor:
         try:
             os.close(_libc.memory_file("gpupool-doctor"))
             self._say("Shared memory: anonymous segments work, and need no room in /dev/shm")
-        except (OSError, AttributeError) as error:
-            self._say(f"Shared memory: no anonymous segments ({error}), so arrays take the slower socket")
+        except OSError as error:
+            self._problem(f"Workers need memfd_create, which failed ({error}). Allow it in the sandbox's filter.")
         try:
             usage = shutil.disk_usage("/dev/shm")
             self._say(f"/dev/shm: {_size(usage.free)} free of {_size(usage.total)}")

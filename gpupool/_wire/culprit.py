@@ -31,10 +31,8 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
         yield from ((".func", obj.func), (".args", obj.args), (".keywords", obj.keywords))
     elif isinstance(obj, BaseException):
         yield ".args", obj.args
-    if any(
-        cls.__module__.startswith("multiprocessing.") for cls in type(obj).__mro__
-    ):  # the primitive is the culprit, not its insides
-        return
+    if any(cls.__module__.startswith("multiprocessing.") for cls in type(obj).__mro__):
+        return  # the primitive is the culprit, not its insides
     names = itertools.chain(getattr(obj, "__dict__", ()), getattr(obj, "__slots__", ()))
     state = obj.__getstate__() if isinstance(getattr(obj, "__getstate__", None), types.MethodType) else None
     for name in state if isinstance(state, dict) else names:

@@ -3,7 +3,7 @@
 from gpupool._options import is_installed as _is_installed
 
 if not _is_installed("gymnasium"):
-    raise ModuleNotFoundError("gpupool.vector needs Gymnasium: pip install 'gpupool[rl]'", name="gymnasium")
+    raise ModuleNotFoundError("gpupool.vector needs Gymnasium: pip install gymnasium", name="gymnasium")
 
 from gpupool.vector._env import VectorEnv
 from gpupool.vector._make import make_vec
