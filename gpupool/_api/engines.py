@@ -23,7 +23,9 @@ def _cluster_fleet(address: object, options: WorkerOptions, workers: int | None)
 
     target = parse_address(address)
     if not is_installed("ray"):
-        raise ModuleNotFoundError(f"address={address!r} needs Ray: pip install ray", name="ray")
+        raise ModuleNotFoundError(
+            f"address={address!r} needs Ray (the gpupool[ray] extra): pip install ray", name="ray"
+        )
     from gpupool._engine.cluster.fleet import RayFleet
 
     return RayFleet(target, options, workers)
