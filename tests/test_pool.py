@@ -1,5 +1,7 @@
 """What a Pool does when nothing goes wrong. Every test here holds wherever the workers are."""
 
+import collections
+import enum
 import itertools
 import multiprocessing.pool
 import os
@@ -8,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 
 import pytest
 from helpers import need, note, notes, wait_until
@@ -292,3 +295,71 @@ def test_a_map_is_whole_however_quickly_its_first_items_are_taken(pool):
             assert len(pool.map(abs, list(range(300)))) == 300
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_small_containers_are_private_at_any_depth_and_keep_their_types(pool):
+    class Key(str):
+        pass
+
+    class Level(enum.IntEnum):
+        LOW = 1
+
+    class Plain:
+        pass
+
+    instance, inner = Plain(), [0]
+    instance.inner = inner
+    flat = [{"a": 1, 2: None}, [1, "b", 2.5], (True, "\ud800"), {}, [], ()]
+    odd = [{Key("a"): 1}, {Level.LOW: 1}, {"a": Level.LOW}, [Key("b")], ([],), {(1,): 2}, {"a": "x" * 5000}]
+    odd += [vars(instance), [inner], [bytearray(2)], [b"x"], [...], collections.OrderedDict(a=1), list(range(100))]
+
+    def shape(value):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return type(value).__name__, [shape(p) for p in parts] if isinstance(value, dict | list | tuple) else value
+
+    def look_and_spoil(value):
+        seen = repr(shape(value))
+        for part in [*(value.values() if isinstance(value, dict) else value), value]:
+            if isinstance(part, dict | list | bytearray):
+                part.clear()
+        return seen
+
+    for usual, rare in [*((value, value) for value in flat), *((flat[i % 3], v) for v in odd for i in range(3))]:
+        items = [usual] * 20 + [rare] * 20
+        expected = [repr(shape(item)) for item in items]
+        assert pool.map(look_and_spoil, items) == list(pool.imap(look_and_spoil, items)) == expected
+        for results in pool.map(lambda x: x, items), list(pool.imap(lambda x: x, items)):
+            assert [repr(shape(result)) for result in results] == expected
+
+    def refill(x):
+        instance.inner[0] = x
+        return vars(instance)
+
+    assert pool.map(refill, range(2000)) == [{"inner": [x]} for x in range(2000)]
+    assert pool.starmap(max, [[1, 2]] * 2000 + [{3: 0, 4: 0}] * 2000) == [2] * 2000 + [4] * 2000
+
+
+def test_what_a_task_puts_in_its_item_is_freed_before_long(pool):
+    class Large:
+        alive = weakref.WeakSet()
+
+    def fill(record):
+        record["large"] = Large()
+        Large.alive.add(record["large"])
+        return len(Large.alive)
+
+    assert max(pool.map(fill, [{"n": n} for n in range(20_000)])) <= 3
+
+
+def test_an_item_is_sent_as_it_was_when_submitted(make_pool, tmp_path):
+    def read(record):
+        wait_until((tmp_path / "go").exists)
+        return record["n"]
+
+    records = [{"n": n} for n in range(50)]
+    with make_pool(1) as pool:
+        result = pool.map_async(read, records)
+        for record in records:
+            record.clear()
+        (tmp_path / "go").touch()
+        assert result.get() == list(range(50))

@@ -71,7 +71,6 @@ class Call(Job):
                 self.set_units(units)
 
     def note_item_size(self, size: int) -> None:
-        self.all_direct = False
         self.max_batch = max(1, min(self.max_batch, _BATCH_BYTES // (size + 1)))
 
     def take_fresh(self) -> list[Any]:

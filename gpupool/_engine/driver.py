@@ -18,12 +18,12 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from gpupool._engine import direct, outcomes
 from gpupool._engine import lane as lanes
-from gpupool._engine import outcomes
 from gpupool._engine.callbacks import BackgroundThread, Callbacks
 from gpupool._engine.calls import Broadcast, Call, Failed
 from gpupool._engine.fleet import Fleet
-from gpupool._engine.protocol import DIRECT, Work
+from gpupool._engine.protocol import Work
 from gpupool._engine.scheduler import Scheduler
 from gpupool._engine.tasks import Batch
 from gpupool._errors import Error, TaskTimeoutError, WorkerDiedError, WorkerStartError, describe, warn_once
@@ -260,10 +260,10 @@ class Driver:
         self.scheduler.ready(slot)
 
     def on_results(
-        self, slot: int, ticket: int, outcomes: list[Any], final: bool, seconds: float, trouble: int, direct: bool
+        self, slot: int, ticket: int, outcomes: list[Any], final: bool, seconds: float, trouble: int, all_direct: bool
     ) -> None:
         now = self._last_result = time.monotonic()
-        self._all_direct = direct
+        self._all_direct = all_direct
         self.scheduler.results(slot, ticket, outcomes, now, final=final, seconds=seconds, trouble=trouble)
 
     def journaled_before(self, slot: int, claimed: int) -> tuple[int, int]:
@@ -331,7 +331,7 @@ class Driver:
 
     def deliver(self, slot: int, job: Any, start: int, results: list[Any]) -> None:
         failed, size = False, 0
-        if not self._all_direct and not DIRECT.issuperset(map(type, results)):
+        if not self._all_direct and not direct.KINDS.issuperset(map(type, results)):
             failed, size = outcomes.decode(results, job, start, lambda: self.fleet.where(slot), self._passes_exits)
         self._settle(job, start, results, failed, size)
 

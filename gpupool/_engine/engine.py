@@ -16,13 +16,14 @@ from gpupool import _identity
 from gpupool._engine import outcomes, worker
 from gpupool._engine.callbacks import BackgroundThread
 from gpupool._engine.calls import Applies, Broadcast, Call, Failed, Handle
+from gpupool._engine.direct import are_atoms
 from gpupool._engine.driver import Driver
 from gpupool._engine.feeder import Feeder
 from gpupool._engine.fleet import Fleet
 from gpupool._engine.lane import Lane
 from gpupool._engine.maps import Gather, MapCall, Stream
 from gpupool._engine.progress import Progress
-from gpupool._engine.protocol import Style, is_direct
+from gpupool._engine.protocol import Style
 from gpupool._engine.tasks import Pace
 from gpupool._errors import Error, SerializationError
 from gpupool._options import TaskOptions, WorkerOptions
@@ -139,7 +140,7 @@ class Engine:
         job = previous
         if job is None or job.function is not unit or not units.items() <= job.units.items():
             job = Applies(unit, units, self._retries, self._pace)
-        if kwds or self._options.seed is not None or not is_direct(args):
+        if kwds or self._options.seed is not None or not are_atoms(args):
             return self._pack_arguments(job, units, function, [args, dict(kwds), number])
         return job, args
 
@@ -205,6 +206,7 @@ class Engine:
             own.add_units(self._exporter, packer)
             job = job if job.units == own.units else own
         self._packers.append(packer)
+        job.all_direct = False
         job.note_item_size(weight(item))
         return job, item
 

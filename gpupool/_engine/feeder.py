@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpupool._engine.calls import Call, Failed
+from gpupool._engine.direct import SCALARS, SHORT_TEXT, are_atoms, copies_of
 from gpupool._engine.maps import MapCall
-from gpupool._engine.protocol import SCALARS, SHORT_TEXT, SKIP, Style, is_direct
+from gpupool._engine.protocol import SKIP, Style
 from gpupool._errors import SerializationError
 from gpupool._wire import culprit
 from gpupool._wire.exporter import Exporter
 from gpupool._wire.payload import Storage, weight
 
-_SLICE = 1 << 15
 _SMALL_ITEM = 256
-
-
-def _all_direct(values: list[Any]) -> bool:
-    """Check a whole slice at C speed."""
-    kinds = set(map(type, values))
-    if kinds == {tuple}:
-        if max(map(len, values)) >= 64:
-            return False
-        values = list(itertools.chain.from_iterable(values))
-        kinds = set(map(type, values))
-    return kinds <= SCALARS or (kinds == {str} and max(map(len, values)) < _SMALL_ITEM)
 
 
 class Feeder:
@@ -71,13 +59,17 @@ class Feeder:
 
     def _feed_slice(self, room: int) -> bool:
         job, source = self._job, self._source
-        # A small first slice gets the workers going, and shows how large the items are.
-        part = source[job.fed : job.fed + min(room, _SLICE if job.fed else _SMALL_ITEM)]  # type: ignore[index]
+        # Small first slices get the workers going, and show how large the items are.
+        part = source[job.fed : job.fed + min(room, job.max_batch + _SMALL_ITEM, 3 * job.fed + _SMALL_ITEM)]  # type: ignore[index]
         values = list(part) if type(part) is tuple else part
         if not values:
             return False
-        if type(values) is range or _all_direct(values):
+        if type(values) is range:
             self._add(values)
+            return True
+        if direct := copies_of(values):
+            job.note_item_size(direct[1])
+            self._add(direct[0])
             return True
         items: list[Any] = []
         for index, value in enumerate(values, job.fed):
@@ -112,7 +104,7 @@ class Feeder:
 
     def _item(self, value: Any, index: int) -> Any:
         kind, job, packer = type(value), self._job, self._packer
-        if kind in SCALARS or (kind is str and len(value) < SHORT_TEXT) or (kind is tuple and is_direct(value)):
+        if kind in SCALARS or (kind is str and len(value) < SHORT_TEXT) or (kind is tuple and are_atoms(value)):
             return value
         try:
             packed = packer.pack(value, self._storage)
@@ -125,6 +117,7 @@ class Feeder:
             return SKIP
         size = len(packed) if type(packed) is bytes else weight(packed)
         if size > _SMALL_ITEM or job.all_direct:
+            job.all_direct = False
             job.note_item_size(max(size, _SMALL_ITEM // 4))
         return packed
 

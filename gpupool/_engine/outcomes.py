@@ -6,8 +6,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from gpupool._engine import direct
 from gpupool._engine.calls import Call, Failed
-from gpupool._engine.protocol import DIRECT
 from gpupool._errors import Error, WorkerDiedError, describe
 from gpupool._wire import failures
 from gpupool._wire.bundles import Bundle, open_any
@@ -21,7 +21,7 @@ def decode(
     failed, size = False, 0
     for position, outcome in enumerate(outcomes):
         kind = type(outcome)
-        if kind in DIRECT:
+        if kind in direct.KINDS:
             continue
         if kind is failures.Failure:
             error = failures.restore(outcome)
@@ -49,7 +49,7 @@ def decode(
 
 def result_of(outcome: list[Any], job: Call, where: Callable[[], dict[str, Any]]) -> Any:
     """The result of a `Pool.apply`, or its error raised."""
-    if type(outcome[0]) not in DIRECT and decode(outcome, job, 0, where, passes_exits=False)[0]:
+    if type(outcome[0]) not in direct.KINDS and decode(outcome, job, 0, where, passes_exits=False)[0]:
         raise outcome.pop().error
     return outcome[0]
 

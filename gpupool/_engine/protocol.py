@@ -1,10 +1,8 @@
 """What the driver and a worker say to each other about tasks.
 
-An *item* is a task's input, and an *outcome* its result. The commonest values cross as they are, because a
-pickle for each would cost more than the task. The type says which form it is:
+An *item* is a task's input, and an *outcome* its result. The type says which form it is in:
 
-- a scalar or a short string: itself
-- an item that is a tuple: a tuple of those
+- one of `direct.KINDS`: the value itself
 - bytes or a Payload: a pickle
 - an outcome that is a Bundle or a Failure: just that
 - an item that is ``...``: nothing to run, and its outcome is None
@@ -15,9 +13,6 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-SCALARS = frozenset({int, float, bool, type(None)})
-DIRECT = SCALARS | {str}
-SHORT_TEXT = 1024
 SKIP = ...
 
 
@@ -59,12 +54,4 @@ class Report(NamedTuple):
     seconds: float
     trouble: int
     direct: bool
-    """True only if every outcome is a scalar."""
-
-
-def is_direct(values: tuple[Any, ...]) -> bool:
-    """Whether a tuple of arguments can cross without a pickle of its own."""
-    for value in values:
-        if type(value) not in SCALARS and not (type(value) is str and len(value) < SHORT_TEXT):
-            return False
-    return len(values) < 64
+    """True only if every outcome is direct."""

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import itertools
 import marshal
 import sys
 import time
@@ -15,7 +16,8 @@ from typing import Any
 from gpupool import _identity
 from gpupool._engine import board, hints
 from gpupool._engine.board import CLAIMED, JOURNAL, JOURNAL_FIRST, REVOKED, STARTED
-from gpupool._engine.protocol import SCALARS, SHORT_TEXT, SKIP, Style
+from gpupool._engine.direct import SCALARS, copy_of
+from gpupool._engine.protocol import SKIP, Style
 from gpupool._engine.tasks import Trouble
 from gpupool._launch.boot import Runtime
 from gpupool._launch.child import wait_readable
@@ -25,7 +27,7 @@ from gpupool._wire.channel import Kind
 from gpupool._wire.payload import Payload, unpack
 
 _LOAD_ALLOWANCE_NS = 60 * 10**9  # importing a task's modules is start-up, which task_timeout does not count
-_ONE, _APPLY, _WHOLE = int(Style.ONE), int(Style.APPLY), int(Style.WHOLE)
+_ONE, _STAR, _APPLY, _WHOLE = map(int, (Style.ONE, Style.STAR, Style.APPLY, Style.WHOLE))
 _OUT_OF_MEMORY, _SPOILED = int(Trouble.OUT_OF_MEMORY), int(Trouble.SPOILED)
 _WORK, _RESULTS = int(Kind.WORK), int(Kind.RESULTS)
 
@@ -42,18 +44,27 @@ def main(
     _Worker(runtime, timed, seed).serve()
 
 
+def _letting_go(items: list[Any]) -> Iterator[Any]:
+    """Iterate, and keep no item that has had its turn: its task may have put something large in it."""
+    items.reverse()
+    return itertools.starmap(items.pop, itertools.repeat((), len(items)))
+
+
 def _sprint(
-    function: Any, tasks: Iterator[tuple[int, Any]], words: Sequence[ctypes.c_int64], outcomes: list[Any]
+    function: Any, star: bool, tasks: Iterator[tuple[int, Any]], words: Sequence[ctypes.c_int64], outcomes: list[Any]
 ) -> Any:
     """A plain map's loop, with nothing optional in it. It stops at a result that needs packing, and returns it."""
     scalars, (claimed, revoked) = SCALARS, words
     for claimed.value, item in tasks:  # ctypes is quicker at this than a memoryview
         if revoked:
             break
-        outcome = function(item)
-        if type(outcome) not in scalars:
+        outcome = function(*item) if star else function(item)
+        if type(outcome) in scalars:
+            outcomes.append(outcome)
+        elif (copy := copy_of(outcome)) is not None:
+            outcomes.append(copy)
+        else:
             return outcome
-        outcomes.append(outcome)
     return None
 
 
@@ -63,7 +74,7 @@ class _Worker:
         self._checks = runtime.frameworks.health_checks
         self._bound: tuple[int, ...] | None = None
         self._trouble = 0
-        self._all_scalars = True
+        self._all_direct = True
         self._lingering: collections.deque[list[object]] = collections.deque(maxlen=3)
         """For the latest batches, which are all that the parent may not have read: what their results refer to."""
         board_file, replays = self._channel.receive()[1]
@@ -134,7 +145,8 @@ class _Worker:
     ) -> None:
         """Run a batch (see `protocol.Work`). Every step in this loop is paid for each task."""
         words, checks, timed = self._words, self._checks, self._timed
-        simple = all_direct and style == _ONE and self._seed is None
+        star = style == _STAR
+        simple = all_direct and (star or style == _ONE) and self._seed is None
         record, dumps = self._journal.write, marshal.dumps
         self._restart_journal(first)
         self._lingering.append([])
@@ -145,7 +157,8 @@ class _Worker:
         began = time.perf_counter()
         scalars = SCALARS
         sprints = simple and not (journaled or checks or timed)
-        tasks = enumerate(items, first)
+        end = first + len(items)
+        tasks = enumerate(_letting_go(items) if type(items) is list else items, first)
         for ticket, item in tasks:
             if timed:
                 words[STARTED] = time.monotonic_ns()
@@ -157,18 +170,19 @@ class _Worker:
                     function = self._load(function_id, units)
                     began = time.perf_counter()
                 if simple:
-                    outcome = function(item)
+                    outcome = function(*item) if star else function(item)
                 else:
                     outcome = self._call(function, item, style, call_number, start + ticket - first)
                 if checks:
                     self._check_health()
-                if type(outcome) in scalars:
-                    outcomes.append(outcome)
+                copy = outcome
+                if type(outcome) in scalars or (copy := copy_of(outcome)) is not None:
+                    outcomes.append(copy)
                     if journaled:
-                        record(dumps(outcome))
+                        record(dumps(copy))
                     if not sprints:
                         continue
-                    outcome = _sprint(function, tasks, self._sprint_words, outcomes)
+                    outcome = _sprint(function, star, tasks, self._sprint_words, outcomes)
                     if outcome is None:
                         break
                 outcome = self._pack(outcome)
@@ -178,13 +192,13 @@ class _Worker:
                     continue
                 outcome = self._failure(error)
             outcomes.append(outcome)
-            self._all_scalars = False
+            self._all_direct = False
             if self._trouble:
                 break
             # What cannot go in the journal must be sent before the next task can crash.
-            if words[CLAIMED] + 1 < first + len(items) and not self._keep(outcome):
+            if words[CLAIMED] + 1 < end and not self._keep(outcome):
                 unsent = self._report(unsent, outcomes)
-        item = outcome = None
+        item = outcome = copy = tasks = None  # type: ignore[assignment]
         if self._trouble == _OUT_OF_MEMORY:
             gc.collect()  # the traceback held the task's tensors, perhaps in a cycle
             self._runtime.frameworks.release_memory()
@@ -220,8 +234,6 @@ class _Worker:
             raise hints.spoiled_context("The task", error) from error
 
     def _pack(self, result: object) -> Any:
-        if type(result) is str and len(result) < SHORT_TEXT:
-            return result
         packed = self._runtime.results.pack(result)
         if type(packed) is Payload and packed.keep:  # a proxy, say, must live until the parent has its own
             self._lingering[-1].append(packed.keep)
@@ -229,7 +241,7 @@ class _Worker:
 
     def _keep(self, outcome: Any) -> bool:
         """Hold an outcome back for a later report, if it is small and safe from a crash."""
-        if type(outcome) not in (bytes, str):
+        if type(outcome) is not bytes:
             return False
         data = marshal.dumps(outcome)
         if self._journal.tell() + len(data) > board.SIZE:
@@ -256,8 +268,8 @@ class _Worker:
             sys.stderr.flush()
         except Exception:
             pass
-        self._channel.send(_RESULTS, (ticket, outcomes, final, seconds, self._trouble, self._all_scalars))
-        self._all_scalars = True
+        self._channel.send(_RESULTS, (ticket, outcomes, final, seconds, self._trouble, self._all_direct))
+        self._all_direct = True
         ticket += len(outcomes)
         outcomes.clear()
         self._restart_journal(ticket)

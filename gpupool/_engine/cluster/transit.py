@@ -6,7 +6,7 @@ import enum
 import marshal
 from typing import Any, NamedTuple
 
-from gpupool._engine.protocol import DIRECT
+from gpupool._engine import direct
 from gpupool._wire.bundles import Bundle
 from gpupool._wire.failures import Failure
 from gpupool._wire.payload import Payload
@@ -73,4 +73,4 @@ def portable(sent: Any) -> Any:
 
 
 def all_portable(values: list[Any]) -> list[Any]:
-    return values if set(map(type, values)) <= DIRECT | {bytes, tuple} else list(map(portable, values))
+    return values if set(map(type, values)) <= direct.KINDS | {bytes} else list(map(portable, values))

@@ -1,0 +1,69 @@
+"""Values that cross *direct*: inside their batch's message, because a pickle each would cost more than the task.
+
+They are the *atoms* (scalars and short strings), and small tuples, lists and dicts of atoms. Nothing in those can
+be shared, changed or refused, so a shallow copy is as private as a pickle.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection
+from typing import Any
+
+SCALARS = frozenset({int, float, bool, type(None)})
+_ATOMS = SCALARS | {str}
+_CONTAINERS = frozenset({tuple, list, dict})
+KINDS = _ATOMS | _CONTAINERS
+SHORT_TEXT = 1024
+_WIDE = 64
+_ATOM_BYTES = 8
+
+_contents = gc.get_referents
+"""All that is in some containers, several times quicker than iterating. It may leave out keys that are plain str."""
+
+
+def are_atoms(values: Collection[Any]) -> bool:
+    """Whether these are atoms, and few."""
+    if len(values) >= _WIDE:
+        return False
+    for value in values:
+        if type(value) not in SCALARS and not (type(value) is str and len(value) < SHORT_TEXT):
+            return False
+    return True
+
+
+def copy_of(value: Any) -> Any:
+    """The direct form of a value that is no scalar, or None if it has none."""
+    kind = type(value)
+    if kind is str:
+        return value if len(value) < SHORT_TEXT else None
+    if kind is tuple:
+        return value if are_atoms(value) else None
+    if kind not in _CONTAINERS or len(value) >= _WIDE:
+        return None
+    copy = value.copy()  # checked afterwards, as another thread may be changing the original
+    return copy if are_atoms(_contents(copy)) else None
+
+
+def copies_of(values: list[Any]) -> tuple[list[Any], int] | None:
+    """The direct forms of values that are alike, and about their size each, at C speed. None if one has none."""
+    if type(values[0]) not in SCALARS and copy_of(values[0]) is None:
+        return None
+    atoms, kinds = values, set(map(type, values))
+    if len(kinds) == 1 and kinds <= _CONTAINERS:
+        kind: Any = kinds.pop()
+        if max(map(len, values)) >= _WIDE:
+            return None
+        if kind is not tuple:
+            values = list(map(kind.copy, values))
+        atoms = _contents(*values)
+        kinds = set(map(type, atoms))
+    if not kinds <= _ATOMS:
+        return None
+    size = _ATOM_BYTES * len(atoms)
+    if str in kinds:
+        lengths = list(map(len, atoms if len(kinds) == 1 else filter(str.__instancecheck__, atoms)))
+        if max(lengths) >= SHORT_TEXT:
+            return None
+        size += sum(lengths)
+    return values, size // len(values)
