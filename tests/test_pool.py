@@ -341,12 +341,14 @@ def test_small_containers_are_private_at_any_depth_and_keep_their_types(pool):
 
 def test_what_a_task_puts_in_its_item_is_freed_before_long(pool):
     class Large:
-        alive = weakref.WeakSet()
+        pass
+
+    alive = weakref.WeakSet()
 
     def fill(record):
         record["large"] = Large()
-        Large.alive.add(record["large"])
-        return len(Large.alive)
+        alive.add(record["large"])
+        return len(alive)
 
     assert max(pool.map(fill, [{"n": n} for n in range(20_000)])) <= 3
 

@@ -66,6 +66,47 @@ def test_close_waits_for_another_threads_apply(monkeypatch, tmp_path):
     assert results == ["done"]
 
 
+def test_quick_applies_see_each_new_global_closure_and_share_and_keep_none(script):
+    script("""
+        import gc, sys, time, gpupool
+        sys.setswitchinterval(1e-6)
+
+        class Model:
+            pass
+
+        def read(handle):
+            return model.n, handle.get()
+
+        def count_kept():
+            return sum(isinstance(obj, gpupool.Shared) or type(obj).__name__ == "_Entry" for obj in gc.get_objects())
+
+        with gpupool.Pool(1) as pool:
+            for n in range(1000):
+                model = Model()
+                model.n = n // 3
+                for _ in range(2):
+                    assert pool.apply(read, [gpupool.share(n)]) == (n // 3, n)
+                del model
+                size = 1 << 21 if n % 100 == 99 else n
+                assert pool.apply((lambda data: lambda: len(data))(bytearray(size))) == size
+            deadline = time.monotonic() + 10
+            while pool.apply(count_kept) > 20:
+                assert time.monotonic() < deadline
+    """)
+
+
+def test_a_batchs_small_containers_outlive_a_crash_in_it():
+    def task(x):
+        if x == 2500:
+            faults.die("exit")
+        return [{"x": x, None: "y" * 900}, (x, "\ud800"), [x], str(x)][x % 4]
+
+    with gpupool.Pool(1) as pool:
+        results = list(pool.imap(task, range(3000), return_exceptions=True))
+    assert isinstance(results.pop(2500), gpupool.WorkerDiedError)
+    assert results == [task(x) for x in range(3000) if x != 2500]
+
+
 def test_a_signal_handler_may_terminate_the_pool(script):
     script("""
         import signal, gpupool

@@ -83,6 +83,13 @@ class Driver:
             self._abort_inbox()
             segments.trim(0)  # nobody else is left to give back the one that this request took
 
+    def watch(self, units: list[Unit]) -> None:
+        """Have the workers drop each of these once this process has."""
+        for unit in units:
+            if unit not in self._watched:  # twice does no harm
+                weakref.finalize(unit, _tell, weakref.ref(self), unit.id, unit.key).atexit = False
+                self._watched.add(unit)
+
     def stop(self) -> None:
         self._stopping = True
         self.fleet.wake()
@@ -248,7 +255,7 @@ class Driver:
             self._abort_inbox()
             for collection in self.jobs, self._polled, self.replays:
                 collection.clear()
-            self._body = None
+            self._body = self.lane = None
             del self.scheduler
             self.callbacks.stop()
             segments.trim(0)
@@ -309,10 +316,7 @@ class Driver:
         unit_ids, units = job.needs
         if job.watched is not units:
             job.watched = units
-            for unit in units:
-                if unit not in self._watched:
-                    self._watched.add(unit)
-                    weakref.finalize(unit, _tell, weakref.ref(self), unit.id, unit.key).atexit = False
+            self.watch(units)
         function = job.function.id, unit_ids, int(job.style)
         work = Work(batch.ticket, items, job.all_direct, *function, job.journaled, batch.start, job.number)
         self.fleet.send(slot, work, units)

@@ -166,8 +166,9 @@ class Engine:
         driver, lane = self._driver, self._driver.lane
         outcome = None
         try:
-            if lane and lane.claim(job) and lane.can_run(job.needs[1]):
-                outcome = lane.call(item, job.function.id, job.needs[0])
+            if lane and lane.claim(job) and not lane.wanted:
+                driver.watch(job.needs[1])
+                outcome = lane.call(item, job.function.id, *job.needs)
             if lane and outcome is not None:
                 lane.release()
                 return outcomes.result_of(outcome, job, lane.where)

@@ -13,7 +13,7 @@ from typing import Any
 from gpupool._engine.protocol import Report, Style
 from gpupool._wire.channel import Channel, Kind
 from gpupool._wire.framing import Message
-from gpupool._wire.units import Unit
+from gpupool._wire.units import Parcel, Unit
 
 SECONDS = 0.01
 """How long a caller waits for its reply, and how long the driver leaves an unused lane open."""
@@ -22,9 +22,17 @@ _WORK, _RESULTS, _APPLY = int(Kind.WORK), int(Kind.RESULTS), int(Style.APPLY)
 
 
 class Lane:
-    def __init__(self, slot: int, channel: Channel, known_units: set[int], ticket: int, where: Callable[[], Any]):
+    def __init__(
+        self,
+        slot: int,
+        channel: Channel,
+        deliveries: Callable[[Sequence[Unit]], list[Parcel]],
+        ticket: int,
+        where: Callable[[], Any],
+    ) -> None:
+        """`deliveries` gives those of some units that the worker lacks, and counts them as sent."""
         self.slot, self.ticket, self.where = slot, ticket, where
-        self._channel, self._known_units = channel, known_units
+        self._channel, self._deliveries = channel, deliveries
         self._claims: dict[None, object] = {}
         self.wanted = False
         """Set by the driver, to keep callers from claiming it again."""
@@ -44,13 +52,12 @@ class Lane:
     def release(self) -> None:
         self._claims.clear()
 
-    def can_run(self, units: Sequence[Unit]) -> bool:
-        return not self.wanted and all(unit.id in self._known_units for unit in units)
-
-    def call(self, item: Any, function: int, units: tuple[int, ...]) -> list[Any] | None:
+    def call(self, item: Any, function: int, bound: tuple[int, ...], units: Sequence[Unit]) -> list[Any] | None:
         """Run one task. Return its outcome, in a list, or None if the driver must take over."""
         self.is_sound, self.in_flight = False, True
-        work = self.ticket, [item], False, function, units, _APPLY, True, 0, 0
+        if parcels := self._deliveries(units):
+            self._channel.send(Kind.UNITS, parcels, block=False)  # what is left over goes with the work
+        work = self.ticket, [item], False, function, bound, _APPLY, True, 0, 0
         messages = self._channel.read(block=True) if self._channel.send(_WORK, work, block=False) else None
         outcomes = None
         report = Report(*messages[0][1]) if messages and len(messages) == 1 and messages[0][0] == _RESULTS else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import select
 import time
@@ -22,7 +23,7 @@ from gpupool._wire.bundles import Sealed
 from gpupool._wire.channel import Kind
 from gpupool._wire.descriptors import Descriptor, close_on_fork
 from gpupool._wire.framing import Message
-from gpupool._wire.units import Unit, with_links
+from gpupool._wire.units import Parcel, Unit, with_links
 
 _WORK, _RESULTS = int(Kind.WORK), int(Kind.RESULTS)
 
@@ -141,15 +142,21 @@ class LocalFleet:
     def send(self, slot: int, work: Work, units: Sequence[Unit]) -> None:
         worker = self._workers[slot]
         worker.board.words[REVOKED] = 0  # it is sent nothing while it holds a revoked task
-        known = worker.units
-        if missing := [unit for unit in units if unit.id not in known]:
-            gpus = self._launcher.visible_uuids(self.devices[slot])
-            self._post(worker, Kind.UNITS, [unit.parcel(gpus) for unit in missing])
-            known.update(unit.id for unit in missing)
+        if parcels := self._deliveries(worker, units):
+            self._post(worker, Kind.UNITS, parcels)
         if worker.log_levels is not self._launcher.levels.levels:
             worker.log_levels = self._launcher.levels.levels
             self._post(worker, Kind.LOG_LEVELS, worker.log_levels)
         self._post(worker, _WORK, tuple(work))
+
+    def _deliveries(self, worker: _Worker, units: Sequence[Unit]) -> list[Parcel]:
+        """The units that the worker lacks, which the caller must now send. A lane's holder calls this too."""
+        parcels = []
+        for unit in units:
+            if unit.id not in worker.units:
+                parcels.append(unit.parcel(self._launcher.visible_uuids(self.devices[worker.slot])))
+                worker.units.add(unit.id)
+        return parcels
 
     def forget(self, units: Sequence[tuple[int, bool]]) -> None:
         for worker in self._workers.values():
@@ -163,7 +170,7 @@ class LocalFleet:
         if child.channel.fileno() in self._lines.backlogged or worker.log_levels is not self._launcher.levels.levels:
             return None
         self._lines.unwatch(child)
-        return Lane(slot, child.channel, worker.units, ticket, child.where)
+        return Lane(slot, child.channel, functools.partial(self._deliveries, worker), ticket, child.where)
 
     def close_lane(self, lane: Lane, events: Events) -> None:
         worker = self._workers[lane.slot]

@@ -110,6 +110,8 @@ class _Worker:
         elif kind == Kind.FORGET:
             for unit_id, deleted in message:
                 self._runtime.shelf.forget(unit_id, deleted)
+                if deleted:  # a lane may have brought an equal value for the name already
+                    self._bound = None
         elif kind == Kind.LOG_LEVELS:
             self._runtime.logs.apply(message)
         return kind != Kind.STOP
