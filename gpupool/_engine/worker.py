@@ -50,24 +50,6 @@ def _letting_go(items: list[Any]) -> Iterator[Any]:
     return itertools.starmap(items.pop, itertools.repeat((), len(items)))
 
 
-def _sprint(
-    function: Any, star: bool, tasks: Iterator[tuple[int, Any]], words: Sequence[ctypes.c_int64], outcomes: list[Any]
-) -> Any:
-    """A plain map's loop, with nothing optional in it. It stops at a result that needs packing, and returns it."""
-    scalars, (claimed, revoked) = SCALARS, words
-    for claimed.value, item in tasks:  # ctypes is quicker at this than a memoryview
-        if revoked:
-            break
-        outcome = function(*item) if star else function(item)
-        if type(outcome) in scalars:
-            outcomes.append(outcome)
-        elif (copy := copy_of(outcome)) is not None:
-            outcomes.append(copy)
-        else:
-            return outcome
-    return None
-
-
 class _Worker:
     def __init__(self, runtime: Runtime, timed: bool, seed: int | None) -> None:
         self._runtime, self._channel, self._timed, self._seed = runtime, runtime.channel, timed, seed
@@ -79,7 +61,7 @@ class _Worker:
         """For the latest batches, which are all that the parent may not have read: what their results refer to."""
         board_file, replays = self._channel.receive()[1]
         self._words, self._journal = board.attach(board_file)
-        self._sprint_words = [ctypes.c_int64.from_buffer(self._journal, 8 * word) for word in (CLAIMED, REVOKED)]
+        self._revoked = ctypes.c_int64.from_buffer(self._journal, 8 * REVOKED)  # quicker to test than an item of a view
         self._replay(replays)
         if (error := runtime.frameworks.spoiled_by()) is not None:
             raise error
@@ -184,7 +166,7 @@ class _Worker:
                         record(dumps(copy))
                     if not sprints:
                         continue
-                    outcome = _sprint(function, star, tasks, self._sprint_words, outcomes)
+                    outcome = self._sprint(function, star, tasks, outcomes)
                     if outcome is None:
                         break
                 outcome = self._pack(outcome)
@@ -205,6 +187,25 @@ class _Worker:
             gc.collect()  # the traceback held the task's tensors, perhaps in a cycle
             self._runtime.frameworks.release_memory()
         self._report(unsent, outcomes, True, time.perf_counter() - began)
+
+    def _sprint(self, function: Any, star: bool, tasks: Iterator[tuple[int, Any]], outcomes: list[Any]) -> Any:
+        """A plain map's loop, with nothing optional in it. It stops at a result that needs packing, and returns it."""
+        words, claimed, revoked = self._words, CLAIMED, self._revoked
+        last_scalar: type = int
+        for words[claimed], item in tasks:
+            if revoked:
+                break
+            outcome = function(*item) if star else function(item)
+            if type(outcome) is last_scalar:
+                outcomes.append(outcome)
+            elif type(outcome) in SCALARS:
+                last_scalar = type(outcome)
+                outcomes.append(outcome)
+            elif (copy := copy_of(outcome)) is not None:
+                outcomes.append(copy)
+            else:
+                return outcome
+        return None
 
     def _call(self, function: Any, item: Any, style: int, call_number: int, index: int) -> Any:
         kind = type(item)
