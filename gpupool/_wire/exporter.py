@@ -25,6 +25,7 @@ from gpupool._wire.bytecode import names_in
 from gpupool._wire.packer import Draft, Packer, Reach
 from gpupool._wire.payload import Storage
 from gpupool._wire.script import ATTRIBUTE, CLASS, GLOBAL, MISSING, SHARED, SKELETON, Key
+from gpupool._wire.serials import Serial, serial_of
 from gpupool._wire.stamps import Stamp, class_stamp, same, stamp
 from gpupool._wire.units import Unit
 
@@ -39,6 +40,7 @@ _ranks = itertools.count()
 class _Record:
     unit: Unit
     value: Callable[[], object]
+    serial: Serial
     stamp: Stamp | None
     digest: bytes
     """Of the value pickled alone, without links."""
@@ -284,13 +286,14 @@ class Exporter:
                 if len(links) != len(unit.links):  # its numbering is no longer the one that was sent
                     continue
             else:
-                origin = f"{os.getpid()} {id(check.value)}".encode()
+                serial = serial_of(check.value)  # a new object starts afresh, even if it equals the last
+                origin = f"{os.getpid()} {serial.number}".encode()
                 version = hashlib.sha256(b"".join([origin, check.digest, *(u.version for u in links)])).digest()
                 unit = self._unit(check.key, version, packer, draft, *links)
-                self._remember(check, unit, aliasing.lasting_ids(objects))
+                self._remember(check, unit, serial, aliasing.lasting_ids(objects))
             places = {i: (unit, number, obj) for i, (number, obj) in seen.items()} | places
 
-    def _remember(self, check: _Check, unit: Unit, object_ids: frozenset[int]) -> None:
+    def _remember(self, check: _Check, unit: Unit, serial: Serial, object_ids: frozenset[int]) -> None:
         key, value, records = check.key, check.value, self._records
         mark = _stamp(key, value)
         unit.inert, unit.module = mark is not None, check.module.__name__ if check.module else None
@@ -304,12 +307,9 @@ class Exporter:
             if key in records and records[key].value is reference:
                 records.pop(key, None)
 
-        reference: Callable[[], object]
-        try:
-            reference = weakref.ref(value, forget)  # `del model` must free the model
-        except TypeError:
-            reference = lambda: value  # noqa: E731
-        records[key] = _Record(unit, reference, mark, check.digest, object_ids)
+        # `del model` must free the model.
+        reference = weakref.ref(value, forget) if isinstance(serial.obj, weakref.ref) else serial.obj
+        records[key] = _Record(unit, reference, serial, mark, check.digest, object_ids)
 
     def clear(self) -> None:
         self._records.clear()
