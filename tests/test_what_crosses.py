@@ -478,3 +478,68 @@ def test_arrays_over_shared_memory_are_shared_where_a_fork_would_share_them(scri
         block.unlink()
     """)
     assert done.stderr == ""
+
+
+def test_a_new_object_starts_afresh_even_if_it_equals_the_last_and_has_its_address(run):
+    run("""
+        class Counter:
+            def append(self, item):
+                self.last = item
+            def __len__(self):
+                return len(vars(self))
+        def step(_):
+            before = len(seen)
+            seen.append(1)
+            return before
+        for make in [Counter] * 20 + [list] * 20:
+            seen = None
+            assert pool.apply(lambda: 0) == 0
+            seen = make()
+            assert pool.map(step, [0, 1]) == [0, 1]
+        with gpupool.Pool(2) as pair:  # one of them misses every other object
+            for _ in range(20):
+                seen = []
+                pair.apply(step, [0])
+                seen = []
+                assert pair.broadcast(step, [0]) == [0, 0]
+    """)
+
+
+def test_a_deleted_global_is_gone_for_the_very_next_apply(run):
+    run("""
+        def read():
+            try:
+                return value
+            except NameError:
+                return None
+        for n in range(300):
+            value = [n]
+            assert pool.apply(read) == [n]
+            del value
+            assert pool.apply(read) is None
+    """)
+
+
+@pytest.mark.parametrize("serializer", ["cloudpickle", "dill"])
+def test_no_write_to_a_file_is_lost_and_no_temporary_file_deleted(script, serializer):
+    need(serializer)
+    source = """
+        import os, sys, tempfile, gpupool
+        def refused(task):
+            try:
+                pool.apply(task)
+            except gpupool.SerializationError as error:
+                return error.path.startswith("file")
+        with gpupool.Pool(1, serializer=sys.argv[1]) as pool:
+            for mode in "w", "a", "w+", "a+", "r+", "w+b":
+                with open("log", mode) as file:
+                    assert refused(lambda: file.write("x")), mode
+            for mode in "r", "rb", "w+":
+                with tempfile.NamedTemporaryFile(mode) as file:
+                    assert refused(lambda: file.name) and os.path.exists(file.name), mode
+            with open("log", "w") as file:
+                file.write("text")
+            with open("log") as file:
+                assert pool.apply(lambda: file.read()) == "text"
+    """
+    script(source, serializer)

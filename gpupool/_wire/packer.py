@@ -7,7 +7,6 @@ import enum
 import functools
 import hashlib
 import importlib
-import io
 import multiprocessing.context
 import os
 import pickle
@@ -20,7 +19,7 @@ from multiprocessing.synchronize import SemLock
 from typing import Any, Literal
 
 from gpupool import _gpus, _registry
-from gpupool._wire import classes, descriptors, functions, importer, reducers, script
+from gpupool._wire import classes, descriptors, files, functions, importer, reducers, script
 from gpupool._wire.descriptors import Descriptor
 from gpupool._wire.payload import LARGE, Packed, Part, Payload, Storage, attached_descriptor
 from gpupool._wire.script import CLASS, GLOBAL, SHARED, SKELETON, Key
@@ -211,8 +210,8 @@ class Packer:
             return backend.reduce(obj, self)
         if issubclass(cls, types.ModuleType):
             return self._reduce_module(obj)
-        if self.serializer == "dill" and isinstance(obj, io.IOBase):
-            return _reduce_file_for_dill(obj)
+        if files.is_file(cls):
+            return files.reduce(obj, self.serializer)
         if reducer := reducers.BY_TYPE.get(cls):
             return reducer(obj)
         if cls is _CACHE_WRAPPER:
@@ -296,14 +295,6 @@ class Packer:
         lent.append(obj)
         self.lent_gpus.add(gpu)
         return token
-
-
-def _reduce_file_for_dill(file: Any) -> Any:
-    if file is sys.stdout or file is sys.stderr:
-        return getattr, (sys, "stdout" if file is sys.stdout else "stderr")
-    if hasattr(file, "name") and (file.closed or file.writable()):
-        raise pickle.PicklingError("dill would empty this file by opening it again. Send its path instead")
-    return NotImplemented
 
 
 @functools.cache
