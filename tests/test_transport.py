@@ -125,6 +125,20 @@ def test_imap_holds_few_large_items_at_a_time(pool):
     assert len(made) < 40
 
 
+@pytest.mark.parametrize("make", [lambda n: {f"{n:200000}": n}, lambda n: [f"{n:1000}" for _ in range(60)]])
+def test_imap_holds_few_large_results_even_in_small_containers(pool, monkeypatch, make):
+    monkeypatch.setattr("gpupool._engine.maps._BYTES_AHEAD", 4 * MIB)
+    started = gpupool.RawValue("i")
+
+    def task(n):
+        started.value += 1
+        return make(n)
+
+    results = pool.imap(task, range(10_000))
+    assert [next(results) for _ in range(20)] == [make(n) for n in range(20)]
+    assert not wait_until(lambda: started.value > 1000, 0.5)
+
+
 def test_a_hundred_thousand_kept_results_under_a_low_descriptor_limit(script):
     # 70 KB each would need 7 GB; the limits that matter are counts, so lower the sizes at which they apply.
     source = """

@@ -18,18 +18,18 @@ SHORT_TEXT = 1024
 _WIDE = 64
 _ATOM_BYTES = 8
 
-_contents = gc.get_referents
-"""All that is in some containers, several times quicker than iterating. It may leave out keys that are plain str."""
-
 
 def are_atoms(values: Collection[Any]) -> bool:
-    """Whether these are atoms, and few."""
+    """Whether these are atoms, and so few and short that a limit on the count of results limits their memory."""
     if len(values) >= _WIDE:
         return False
+    text = 0
     for value in values:
-        if type(value) not in SCALARS and not (type(value) is str and len(value) < SHORT_TEXT):
+        if type(value) is str:
+            text += len(value)
+        elif type(value) not in SCALARS:
             return False
-    return True
+    return text < SHORT_TEXT
 
 
 def copy_of(value: Any) -> Any:
@@ -42,7 +42,7 @@ def copy_of(value: Any) -> Any:
     if kind not in _CONTAINERS or len(value) >= _WIDE:
         return None
     copy = value.copy()  # checked afterwards, as another thread may be changing the original
-    return copy if are_atoms(_contents(copy)) else None
+    return copy if are_atoms(copy if kind is list else [*copy, *copy.values()]) else None
 
 
 def copies_of(values: list[Any]) -> tuple[list[Any], int] | None:
@@ -56,7 +56,9 @@ def copies_of(values: list[Any]) -> tuple[list[Any], int] | None:
             return None
         if kind is not tuple:
             values = list(map(kind.copy, values))
-        atoms = _contents(*values)
+        atoms = gc.get_referents(*values)  # several times quicker than iterating, but it may skip plain str keys
+        if kind is dict:
+            atoms += set().union(*values)
         kinds = set(map(type, atoms))
     if not kinds <= _ATOMS:
         return None
