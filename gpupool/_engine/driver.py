@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import math
 import time
 import weakref
@@ -57,8 +58,8 @@ class Driver:
         self._timeout, self._passes_exits = timeout, passes_exits
         self._inbox: collections.deque[Call | Callable[[], object]] = collections.deque()
         self._polled: dict[Call, None] = {}
-        self._watched: weakref.WeakSet[Unit] = weakref.WeakSet()
-        self._forgotten: collections.deque[tuple[int, Key | None]] = collections.deque()
+        self._watched: dict[int, weakref.ref[Unit]] = {}
+        self._forgotten: list[tuple[int, Key | None]] = []
         self._death: WorkerDiedError | None = None
         self._stopping = self._all_direct = False
         self._now = self._last_result = time.monotonic()
@@ -86,9 +87,13 @@ class Driver:
     def watch(self, units: list[Unit]) -> None:
         """Have the workers drop each of these once this process has."""
         for unit in units:
-            if unit not in self._watched:  # twice does no harm
-                weakref.finalize(unit, _tell, weakref.ref(self), unit.id, unit.key).atexit = False
-                self._watched.add(unit)
+            if unit.id not in self._watched:
+                self._watched[unit.id] = weakref.ref(unit, functools.partial(self._on_unit_dropped, unit.id, unit.key))
+
+    @property
+    def owes_deletion(self) -> bool:
+        """Whether workers may still have a global that this process has deleted."""
+        return bool(self._forgotten) and any(_is_deleted(key) for _, key in self._forgotten.copy())
 
     def stop(self) -> None:
         self._stopping = True
@@ -230,15 +235,17 @@ class Driver:
         self.jobs.pop(job, None)
 
     def _forget(self) -> None:
-        entries = []
-        while self._forgotten:
-            unit_id, key = self._forgotten.popleft()
-            entries.append((unit_id, bool(key and key[0] == GLOBAL and script.lookup(key) is MISSING)))
-        self.fleet.forget(entries)
+        dropped = self._forgotten.copy()
+        self.fleet.forget([(unit_id, _is_deleted(key)) for unit_id, key in dropped])
+        del self._forgotten[: len(dropped)]  # only now, for `owes_deletion`
+        for unit_id, _ in dropped:
+            self._watched.pop(unit_id, None)
 
-    def _on_unit_dropped(self, unit_id: int, key: Key | None) -> None:
+    def _on_unit_dropped(self, unit_id: int, key: Key | None, _: object) -> None:
         self._forgotten.append((unit_id, key))
-        self.fleet.wake()
+        # Python drops a Ctrl-C that lands in here, so a quick `apply` makes no system call: we watch its lane anyway.
+        if self.lane is None or key is not None:
+            self.fleet.wake()
 
     def _shut_down(self) -> None:
         try:
@@ -253,7 +260,7 @@ class Driver:
                 job.posted = False
                 job.abort(self.reason)
             self._abort_inbox()
-            for collection in self.jobs, self._polled, self.replays:
+            for collection in self.jobs, self._polled, self.replays, self._watched:
                 collection.clear()
             self._body = self.lane = None
             del self.scheduler
@@ -373,6 +380,5 @@ class Driver:
         raise start_error(self._death, **self.fleet.where(slot))
 
 
-def _tell(driver: weakref.ref[Driver], unit_id: int, key: Key | None) -> None:
-    if (alive := driver()) is not None and not alive.ended:
-        alive._on_unit_dropped(unit_id, key)
+def _is_deleted(key: Key | None) -> bool:
+    return key is not None and key[0] == GLOBAL and script.lookup(key) is MISSING

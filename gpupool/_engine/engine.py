@@ -166,7 +166,7 @@ class Engine:
         driver, lane = self._driver, self._driver.lane
         outcome = None
         try:
-            if lane and lane.claim(job) and not lane.wanted:
+            if lane and lane.claim(job) and not (lane.wanted or driver.owes_deletion):
                 driver.watch(job.needs[1])
                 outcome = lane.call(item, job.function.id, *job.needs)
             if lane and outcome is not None:
