@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from gpupool._engine.direct import SCALARS
 from gpupool.vector._buffers import Buffers
 from gpupool.vector._protocol import RESTARTED, Extra
 
 
 def _snapshot(value: Any) -> Any:
-    """A copy that the coming reset cannot change, for envs that reuse their arrays and dicts."""
+    """A copy that a reset or the next env cannot change, for envs that reuse or share their arrays and dicts."""
     kind = type(value)
-    if kind is np.ndarray:
-        return value.copy()
     if kind is dict:
-        return {key: _snapshot(part) for key, part in value.items()}
+        return {key: part if type(part) in SCALARS else _snapshot(part) for key, part in value.items()}
     if kind is tuple or kind is list:
         return kind(map(_snapshot, value))
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        for key, part in value.items():
+            if (copied := _snapshot(part)) is not part:
+                twin[key] = copied
+        return twin
     return value
 
 
@@ -63,7 +71,7 @@ class Group:
                         halted.add(index)
                 loose = write(index, observation)
                 if info or final or loose:
-                    extras.append((index, info, final, loose))
+                    extras.append((index, _snapshot(info), final, loose))
             except BaseException as error:
                 self.errors.append((index, error))
         return extras
@@ -92,7 +100,7 @@ class Group:
                     info = {**info, RESTARTED: True}
                 loose = self._write(index, observation)
                 if info or loose:
-                    extras.append((index, info, None, loose))
+                    extras.append((index, _snapshot(info), None, loose))
             except BaseException as error:
                 self.errors.append((index, error))
         return extras

@@ -1,6 +1,7 @@
 """VectorEnv against SyncVectorEnv, which is the truth."""
 
 # ruff: noqa: E402
+import collections
 import functools
 
 import pytest
@@ -224,3 +225,29 @@ def test_send_and_recv_give_each_env_its_own_trajectory(space, mode):
                 assert present == {key for key in truth[4] if not key.startswith("_")}
                 if "final_obs" in present:
                     same(infos["final_obs"][row], truth[4]["final_obs"][0])
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, functools.partial(collections.defaultdict, int)])
+def test_envs_that_reuse_one_info_between_them(kind, mode):
+    info = kind(trace=np.zeros(2))
+
+    class Reuser(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(9)
+
+        def reset(self, *, seed=None, options=None):
+            info["trace"][:] = info["last"] = -1 if seed is None else seed
+            return 0, info
+
+        def step(self, action):
+            info["trace"][:] = info["last"] = int(action)
+            return 0, 0.0, False, bool(action % 3 == 0), info
+
+    def make():
+        return Reuser()
+
+    truth = SyncVectorEnv([make] * 4, autoreset_mode=mode)
+    with VectorEnv([make] * 4, num_workers=2, autoreset_mode=mode) as ours:
+        same(ours.reset(seed=0), truth.reset(seed=0))
+        for step in range(4):
+            same(ours.step(np.arange(4) + step), truth.step(np.arange(4) + step))
