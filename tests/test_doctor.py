@@ -116,6 +116,17 @@ def test_a_call_into_an_installed_package_is_blamed_on_its_caller(doctor, two_gp
     assert f"starts CUDA:\n      {tmp_path}/app.py, line 4: library.is_available()\n      No process" in report
 
 
+def test_the_file_that_was_named_is_the_one_that_runs(doctor, two_gpus):
+    starts = "import simcuda\nsimcuda.init()"
+    files = {"clash/signal.py": starts, "train.v2.py": starts, "loose/train.py": starts}
+    files |= {"package/__init__.py": "", "package/model.py": "from . import gpu", "package/gpu.py": starts}
+    guilty = "clash/signal.py", "train.v2.py", "package/model.py"
+    report, problems = doctor(*guilty, "package/", "loose", "loose/", files=files)
+    assert all(f"importing {name} starts CUDA" in report for name in guilty), report
+    assert "ok: importing package/ does not" in report
+    assert "importing loose failed" in report and "importing loose/ failed" in report and problems == 5
+
+
 def test_modules_that_are_missing_or_crash_are_problems(doctor):
     report, problems = doctor("absent", "crashes", files={"crashes.py": "import os\nos.kill(os.getpid(), 9)"})
     assert "importing absent failed: ModuleNotFoundError" in report

@@ -125,10 +125,7 @@ class _Doctor:
             self._report(f"{title} on {place}{build}", outcome)
 
     def check_import(self, name: str) -> None:
-        folder, module = os.getcwd(), name
-        if os.sep in name or (name.endswith(".py") and os.path.isfile(name)):
-            folder, module = os.path.split(os.path.abspath(name).removesuffix(".py"))
-        (finding,) = _try_on_each(["inherit"], doctor_imports.examine, module, folder)
+        (finding,) = _try_on_each(["inherit"], doctor_imports.examine, name)
         if isinstance(finding, Exception):
             self._problem(f"importing {name} failed: {describe(finding)}")
             return

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import importlib.util
 import os
+import pathlib
 import sys
 import traceback
 from types import FrameType
@@ -67,9 +69,37 @@ class _Watch:
         return step
 
 
-def examine(module: str, folder: str) -> Finding:
-    sys.path.insert(0, folder)
-    sys.argv[:] = [module]
+def _import_path(path: pathlib.Path) -> None:
+    """Import that very file, as part of its package if it has one."""
+    file = path / "__init__.py" if path.is_dir() else path if path.exists() else path.with_suffix(".py")
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no {file}. Name a Python file, a package or a module")
+    parts, root = [] if file.stem == "__init__" else [file.stem], file.parent
+    while root.name and (root / "__init__.py").is_file():
+        parts, root = [root.name, *parts], root.parent
+    sys.path.insert(0, str(root))
+    if parts[0] not in sys.modules and all(part.isidentifier() for part in parts):
+        importlib.import_module(".".join(parts))
+        return
+    spec = importlib.util.spec_from_file_location("examined", file)  # its own name is taken, or is no module's
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{file} is not a Python file")
+    module = sys.modules["examined"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _import(name: str) -> None:
+    if os.sep in name or (name.endswith(".py") and os.path.isfile(name)):
+        _import_path(pathlib.Path(os.path.abspath(name)))
+        return
+    sys.path.insert(0, os.getcwd())
+    module = importlib.import_module(name)
+    if hasattr(module, "__path__") and getattr(module, "__file__", None) is None:
+        raise ImportError("it is a folder with no __init__.py, so nothing in it ran. Name its files instead")
+
+
+def examine(name: str) -> Finding:
+    sys.argv[:] = [name]
     try:
         watch = _Watch(ctypes.CDLL("libcuda.so.1"))  # loading it does not start it
     except OSError:
@@ -77,7 +107,7 @@ def examine(module: str, folder: str) -> Finding:
     error = None
     try:
         sys.settrace(watch.enter if watch else None)
-        importlib.import_module(module)
+        _import(name)
     except BaseException as failure:  # SystemExit too
         error = describe(failure)
     finally:
