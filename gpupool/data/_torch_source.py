@@ -28,6 +28,7 @@ class TorchSource(Source):
             self._initializer = functools.partial(shard, self._initializer, iterator._world_size, iterator._rank)
         self._base_seed, self._first_pipe_seed = iterator._base_seed, iterator._shared_seed
         self._default_device = DefaultDevice.capture()
+        self._grad_enabled = torch.is_grad_enabled()
         self._stream: Any = None
 
     def names(self) -> dict[str, object]:
@@ -46,6 +47,7 @@ class TorchSource(Source):
 
             numpy.random.seed(_utils.worker._generate_state(base_seed, index))
         self._default_device.apply()
+        torch.set_grad_enabled(self._grad_enabled)
         _torch_collate.adopt_rules(dict(self._rules))
         if self._collate is _utils.collate.default_collate:
             self._collate = _torch_collate.default_collate

@@ -235,3 +235,10 @@ def test_shuffling_under_another_default_device(workers):
         assert list(DataLoader(range(10), **arguments)) == expected
     finally:
         torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_workers_have_the_grad_mode_that_a_fork_would(enabled):
+    with torch.set_grad_enabled(enabled):
+        [seen] = DataLoader([0], collate_fn=lambda _: torch.is_grad_enabled(), num_workers=1)
+    assert seen is enabled
