@@ -14,6 +14,7 @@ from gpupool._errors import SerializationError, describe, serialization_error
 from gpupool._wire.packer import Packer
 
 _SEARCH_SECONDS = 2.0
+_MEANT_TO_BE_SHARED = {f"multiprocessing.{name}" for name in ("synchronize", "sharedctypes", "queues")}
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
@@ -84,10 +85,9 @@ def explain(
     if isinstance(error, SerializationError):
         return error
     path, culprit = find(roots, like)
-    message = (
-        f"Cannot send {path}, of type {type(culprit).__qualname__}, to another process ({describe(error)}).\n"
-        "Create it in the process that uses it (in an initializer, say), or leave it out in __getstate__."
-    )
+    message = f"Cannot send {path}, of type {type(culprit).__qualname__}, to another process ({describe(error)})."
+    if type(culprit).__module__ not in _MEANT_TO_BE_SHARED:  # for those, the cause gives the fix
+        message += "\nCreate it in the process that uses it (in an initializer, say), or leave it out in __getstate__."
     return serialization_error(message, error, also, path=path, exc=repr(error), value=path)
 
 
