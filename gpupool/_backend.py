@@ -33,6 +33,12 @@ class Transfer(Protocol):
         `fill` writes the contents straight into the memory that travels. It must not keep the view.
         """
 
+    def shared_file(self, address: int) -> tuple[object, int] | None:
+        """If a fork would have shared the memory at `address`: a stand-in for its file, and the offset in that.
+
+        The stand-in unpickles as an `mmap`. The first call for an object takes a millisecond or so.
+        """
+
     def receiver_sees(self, gpu: str) -> bool | None:
         """Whether the receiver can see the GPU with this id, or None if it may or may not."""
 

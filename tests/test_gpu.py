@@ -185,3 +185,13 @@ def test_the_stock_loader_fails_as_it_is_and_works_under_run(run, name):
     done = run(source, python_args=UNDER_RUN)
     assert done.stdout == "torch.Size([8, 2]) cuda:0\n"
     assert "leaked semaphore" not in done.stderr
+
+
+def test_a_pinned_tensor_is_copied_without_a_warning(run):
+    done = run("""
+        pinned = torch.ones(1 << 20).pin_memory()
+        with gpupool.Pool(1) as pool:
+            assert pool.apply(lambda: pinned.add_(1)[0].item()) == 2
+        assert pinned[0] == 1
+    """)
+    assert "get a copy" not in done.stderr

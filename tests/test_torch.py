@@ -1,7 +1,12 @@
 """Real PyTorch, on the CPU."""
 
+import contextlib
+import mmap
 import os
 import socket
+import tempfile
+import warnings
+from multiprocessing import shared_memory
 
 import pytest
 from helpers import need
@@ -9,6 +14,7 @@ from helpers import need
 import gpupool
 
 torch = need("torch")
+MANY = 1 << 18
 
 
 @pytest.fixture
@@ -218,3 +224,50 @@ def test_unedited_torch_code_takes_lambdas_under_run(script):
     done = script(source, python_args=["-m", "gpupool", "run"])
     assert done.stdout == "[0, 1, 4, 9]\n[0, 1, 4, 9]\n[1.0, 2.0] [-1]\n"
     assert done.stderr == ""
+
+
+@pytest.mark.parametrize("memory", ["RawArray", "SharedMemory", "memmap", "unnamed file", "from_file"])
+def test_a_tensor_over_shared_memory_stays_shared_where_a_fork_would_share_it(pool, tmp_path, memory):
+    np = need("numpy")
+    with contextlib.ExitStack() as stack:
+        if memory == "RawArray":
+            whole = torch.frombuffer(gpupool.RawArray("f", 5000), dtype=torch.float32)
+        elif memory == "SharedMemory":
+            block = shared_memory.SharedMemory(create=True, size=20_000)
+            stack.callback(block.unlink)
+            whole = torch.from_numpy(np.ndarray(5000, "f4", block.buf))
+        elif memory == "from_file":
+            whole = torch.from_file(str(tmp_path / "data"), shared=True, size=5000)
+        else:
+            file = tmp_path / "data" if memory == "memmap" else stack.enter_context(tempfile.TemporaryFile())
+            whole = torch.from_numpy(np.memmap(file, "f4", "w+", offset=8200, shape=5000))
+        part, array = whole[3000::2], whole.numpy()[1:]
+
+        def fill():
+            part[1] = array[0] = 7
+
+        pool.apply(fill)
+        pool.apply(torch.Tensor.zero_, [whole])  # an argument is a copy
+        assert whole.nonzero().ravel().tolist() == [1, 3002]
+        whole[3000] = 5
+        assert pool.apply(lambda: part[:2].tolist()) == [5, 7]
+
+
+def test_a_tensor_over_private_memory_is_copied_with_its_changes(pool, tmp_path):
+    np = need("numpy")
+    np.arange(MANY, dtype="f4").tofile(path := str(tmp_path / "data"))
+    received = pool.apply(torch.arange, [float(MANY)])  # it lies in one of gpupool's own segments
+    for tensor in torch.from_file(path, size=MANY), torch.from_numpy(np.memmap(path, "f4", "c")), received:
+        tensor[0] = 9
+        assert pool.apply(lambda t=tensor: t.add_(1)[:2].tolist()) == [10, 2]
+        assert tensor[:2].tolist() == [9, 1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        read_only = torch.from_numpy(np.memmap(path, "f4", "r"))
+    assert pool.apply(lambda: read_only[:2].tolist()) == [0, 1]
+
+
+def test_shared_memory_that_cannot_be_found_again_gets_a_warning(pool):
+    tensor = torch.frombuffer(mmap.mmap(-1, 4096), dtype=torch.uint8)
+    with pytest.warns(RuntimeWarning, match="workers get a copy"):
+        assert pool.apply(lambda: len(tensor)) == 4096

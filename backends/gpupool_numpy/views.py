@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import os
-import warnings
 from typing import Any
 
 import numpy
@@ -18,52 +16,29 @@ def reduce(array: Any, transfer: Transfer) -> Any:
     while isinstance(owner, (numpy.ndarray, memoryview, _Window)):
         owner = owner.base if isinstance(owner, numpy.ndarray) else owner.obj
     if isinstance(owner, mmap.mmap):
-        portable = _mapped_file(owner, transfer)
-    else:  # a multiprocessing.RawArray, or a tensor after share_memory_()
-        portable = owner if hasattr(owner, "_wrapper") or getattr(owner, "is_shared", bool)() else None
-    if portable is None:
+        place = transfer.shared_file(_address(array))
+    elif hasattr(owner, "_wrapper") or _is_shared_tensor(owner, transfer):  # the first is a RawArray
+        place = owner, _address(array) - _address(owner)
+    else:
+        return None
+    if place is None:
         return None
     layout = array.dtype, array.shape, array.strides, array.flags.writeable
     details = {k: v for k, v in vars(array).items() if k != "_mmap"} if type(array) is numpy.memmap else None
-    return _view, (portable, _address(array) - _address(owner), *layout, details)
+    return _view, (*place, *layout, details)
+
+
+def _is_shared_tensor(owner: Any, transfer: Transfer) -> bool:
+    if not hasattr(owner, "untyped_storage"):
+        return False
+    from gpupool_torch import tensors
+
+    return tensors.is_linked(owner.untyped_storage(), transfer)
 
 
 def _address(memory: Any) -> int:
     array = numpy.frombuffer(memory, "u1") if isinstance(memory, mmap.mmap) else numpy.asarray(memory)
     return int(array.__array_interface__["data"][0])
-
-
-class _MappedFile:
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, self._arguments
-
-
-def _mapped_file(memory: mmap.mmap, transfer: Transfer) -> _MappedFile | None:
-    """Neither an mmap nor an array over a SharedMemory knows its file, but the kernel does."""
-    if "mappings" not in transfer.memo:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            transfer.memo["mappings"] = {int(line.partition("-")[0], 16): line.rstrip("\n") for line in maps}
-    address = _address(memory)
-    if address not in transfer.memo:
-        _, access, offset, _, _, path = [*transfer.memo["mappings"].get(address, "").split(None, 5), *[""] * 6][:6]
-        found = None
-        if access.endswith("s") and os.path.isfile(path):
-            found = _MappedFile(path, os.stat(path).st_ino, int(offset, 16), len(memory), "w" in access)
-        elif access == "rw-s":
-            message = "gpupool: an array's shared memory has no name, so workers get a copy. Use gpupool.RawArray."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        transfer.memo[address] = found
-    return transfer.memo[address]  # type: ignore[no-any-return]
-
-
-def _map_again(path: str, inode: int, offset: int, size: int, writable: bool) -> mmap.mmap:
-    with open(path, "r+b" if writable else "rb") as file:
-        if os.fstat(file.fileno()).st_ino != inode:
-            raise FileNotFoundError(f"{path} has been replaced since the parent mapped it")
-        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ, offset=offset)
 
 
 class _Window:

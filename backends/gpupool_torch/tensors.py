@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import warnings
 import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any, cast
@@ -17,6 +18,7 @@ _RESIZABLE = 1 << 18  # up to this size a tensor gets ordinary storage, which `r
 _NO_COUNTER = b"/gpupool_uncounted"
 
 _lent: weakref.WeakValueDictionary[bytes, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_private: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def reduce(obj: Any, transfer: Transfer) -> Any:
@@ -58,14 +60,37 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _storage_for(tensor: torch.Tensor, transfer: Transfer) -> tuple[object | None, int]:
     """The tensor's whole storage, if the receiver is to get the very same memory."""
     storage = tensor.untyped_storage()
-    linked = _is_linked(storage, transfer) and tensor.numel()
+    linked = is_linked(storage, transfer) and tensor.numel()
     return (storage, cast(int, tensor.storage_offset())) if linked else (None, 0)
 
 
-def _is_linked(storage: torch.UntypedStorage, transfer: Transfer) -> bool:
+def is_linked(storage: torch.UntypedStorage, transfer: Transfer) -> bool:
+    """Whether the receiver gets the very same memory."""
     if storage.device.type == "cuda":
         return transfer.kind == "link" and transfer.receiver_sees(_gpu_of(storage)) is not False
-    return storage.device.type == "cpu" and transfer.kind != "snapshot" and storage.is_shared()
+    if storage.device.type != "cpu" or transfer.kind == "snapshot":
+        return False
+    return _torch_shares(storage) or _shared_file(storage, transfer) is not None
+
+
+def _torch_shares(storage: torch.UntypedStorage) -> bool:
+    try:
+        return storage.is_shared() and cast(Any, storage)._get_shared_fd() >= 0  # `from_file` keeps no descriptor
+    except RuntimeError:  # under the file_system strategy, it has a name instead
+        return True
+
+
+def _shared_file(storage: torch.UntypedStorage, transfer: Transfer) -> tuple[object, int] | None:
+    """Where a storage is, if torch was given its memory, and that is a RawArray, a mapped file or the like."""
+    if not transfer.inherited or storage.resizable() or storage in _private:
+        return None
+    with warnings.catch_warnings():
+        if torch.cuda.is_initialized() and _bytes_of(storage).is_pinned():  # the driver shared it, not the user
+            warnings.simplefilter("ignore")
+        place = transfer.shared_file(storage.data_ptr())
+    if place is None:
+        _private.add(storage)  # asking is slow, and each call asks about every global
+    return place
 
 
 def _gpu_of(data: Any) -> str:
@@ -79,9 +104,11 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 def _reduce_storage(storage: torch.UntypedStorage, transfer: Transfer) -> Any:
     if storage.device.type not in ("cpu", "cuda"):
         return NotImplemented
-    if not (_is_linked(storage, transfer) and storage.nbytes()):
+    if not (is_linked(storage, transfer) and storage.nbytes()):
         return _same, (_Elements.of(_bytes_of(storage), transfer),)
     if storage.device.type == "cpu":
+        if not _torch_shares(storage):
+            return _from_file, (_shared_file(storage, transfer), storage.nbytes())
         if torch.multiprocessing.get_sharing_strategy() == "file_system":
             return reductions.reduce_storage(storage)
         fd, size = storage._share_fd_cpu_()
@@ -169,6 +196,12 @@ def _from_host(buffer: Any, gpu: str | None) -> torch.UntypedStorage:
         storage = torch.UntypedStorage(len(buffer), device="cpu")
         ctypes.memmove(storage.data_ptr(), flat.data_ptr(), len(buffer))
         return storage
+
+
+def _from_file(place: tuple[Any, int], size: int) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunction(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the parent has been told if it is read-only
+        return torch.frombuffer(place[0], dtype=torch.uint8, offset=place[1], count=size).untyped_storage()
 
 
 def _open_ipc(gpu: str, handle: tuple[Any, ...], name: bytes, copy: Any, loan: object = None) -> Any:

@@ -21,6 +21,7 @@ from typing import Any, Literal
 from gpupool import _gpus, _registry
 from gpupool._wire import classes, descriptors, files, functions, importer, reducers, script
 from gpupool._wire.descriptors import Descriptor
+from gpupool._wire.mapped import SharedMappings
 from gpupool._wire.payload import LARGE, Packed, Part, Payload, Storage, attached_descriptor
 from gpupool._wire.script import CLASS, GLOBAL, SHARED, SKELETON, Key
 
@@ -279,6 +280,14 @@ class Packer:
         self._deferred[id(stand_in)] = Part(nbytes, fill)
         self.memo[stand_in] = None  # so that its id is not used again
         return stand_in
+
+    def shared_file(self, address: int) -> tuple[object, int] | None:
+        if not self.inherited:
+            return None
+        if SharedMappings not in self.memo:
+            self.memo[SharedMappings] = SharedMappings()
+        mappings: SharedMappings = self.memo[SharedMappings]
+        return mappings.locate(address)
 
     def receiver_sees(self, gpu: str) -> bool | None:
         if self._receiver_gpus is not None:
