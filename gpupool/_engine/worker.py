@@ -142,7 +142,7 @@ class _Worker:
         scalars = SCALARS
         sprints = simple and not (journaled or checks or timed)
         end = first + len(items)
-        tasks = enumerate(_letting_go(items) if type(items) is list else items, first)
+        tasks = enumerate(items if style == _APPLY or type(items) is not list else _letting_go(items), first)
         for ticket, item in tasks:
             if timed:
                 words[STARTED] = time.monotonic_ns()
