@@ -227,6 +227,11 @@ class WorkerOptions:
             raise ValueError(f"The {self.backend.name} backend cannot cap GPU memory. Leave gpu_memory= out.")
 
 
+def options_from(context: object, keywords: Mapping[str, Any]) -> WorkerOptions:
+    """A gpupool context's options with the keywords on top. Any other kind of context has none."""
+    return (getattr(context, "_worker_options", None) or WorkerOptions()).updated(keywords)
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskOptions:
     timeout: float | None = None

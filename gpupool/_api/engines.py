@@ -10,12 +10,7 @@ from gpupool._engine.fleet import Fleet
 from gpupool._engine.local import LocalFleet
 from gpupool._launch.child import start_error
 from gpupool._launch.launcher import Launcher
-from gpupool._options import TaskOptions, WorkerOptions, is_installed
-
-
-def options_from(context: object, keywords: Mapping[str, Any]) -> WorkerOptions:
-    """A gpupool context's options with the keywords on top. Any other kind of context has none."""
-    return (getattr(context, "_worker_options", None) or WorkerOptions()).updated(keywords)
+from gpupool._options import TaskOptions, WorkerOptions, is_installed, options_from
 
 
 def _cluster_fleet(address: object, options: WorkerOptions, workers: int | None) -> Fleet:
@@ -37,12 +32,15 @@ def start_engine(
     initargs: Iterable[object],
     max_tasks: int | None,
     address: str | None,
-    options: WorkerOptions,
-    tasks: TaskOptions,
+    context: object,
+    worker_options: Mapping[str, Any],
+    task_timeout: object,
+    retries: object,
     *,
-    default_devices: str,
     passes_exits: bool,
 ) -> Engine:
+    options, tasks = options_from(context, worker_options), TaskOptions.parse(task_timeout, retries)
+    default_devices = getattr(context, "_default_devices", "auto")
     if initializer is not None and not callable(initializer):
         raise TypeError(f"initializer must be a callable, not {initializer!r}")
 
@@ -56,7 +54,3 @@ def start_engine(
             raise start_error(error) from error
 
     return Engine(make_fleet, options, tasks, initializer, initargs, max_tasks=max_tasks, passes_exits=passes_exits)
-
-
-def default_devices(context: object) -> str:
-    return str(getattr(context, "_default_devices", "auto"))

@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, InvalidStateError
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpupool._api.engines import default_devices, options_from, start_engine
+from gpupool._api.engines import start_engine
 from gpupool._api.results import IMapIterator
 from gpupool._engine.calls import Failed
 from gpupool._engine.engine import Engine, MapOptions
-from gpupool._options import TaskOptions, whole_number
+from gpupool._options import whole_number
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -114,9 +114,10 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
             initargs,
             None if max_tasks_per_child is None else whole_number("max_tasks_per_child", max_tasks_per_child),
             address,
-            options_from(mp_context, worker_options),
-            TaskOptions.parse(task_timeout, retries),
-            default_devices=default_devices(mp_context),
+            mp_context,
+            worker_options,
+            task_timeout,
+            retries,
             passes_exits=True,
         )
         self._max_workers = self._engine.workers  # private in the standard executor, but widely read

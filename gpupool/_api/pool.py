@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from gpupool._api.engines import default_devices, options_from, start_engine
+from gpupool._api.engines import start_engine
 from gpupool._api.results import AsyncResult, IMapIterator, MapResult
 from gpupool._engine.engine import MapOptions
-from gpupool._options import TaskOptions, whole_number
+from gpupool._options import whole_number
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -65,9 +65,10 @@ class Pool(multiprocessing.pool.Pool):
             initargs,
             maxtasksperchild,
             address,
-            options_from(context, worker_options),
-            TaskOptions.parse(task_timeout, retries),
-            default_devices=default_devices(context),
+            context,
+            worker_options,
+            task_timeout,
+            retries,
             passes_exits=False,
         )
         self._processes = self._engine.workers  # private in the standard Pool, but widely read

@@ -21,7 +21,7 @@ from typing import Any
 
 from gpupool._errors import warn_once
 from gpupool._launch.launcher import Launcher
-from gpupool._options import WorkerOptions
+from gpupool._options import WorkerOptions, options_from
 from gpupool._wire import failures
 from gpupool._wire.bundles import Sealed
 from gpupool._wire.channel import Kind
@@ -32,10 +32,10 @@ from gpupool.data._member import Member
 from gpupool.data._protocol import BEGIN, LOAD, LOADED, Status, brief, pack_indexes
 
 
-def parse_options(keywords: Mapping[str, Any], base: WorkerOptions | None = None) -> WorkerOptions:
+def parse_options(keywords: Mapping[str, Any], context: object = None) -> WorkerOptions:
     if "task_timeout" in keywords:
         raise TypeError("A loader has no task_timeout. Its timeout= limits the wait for each batch.")
-    return (base or WorkerOptions()).updated(keywords)
+    return options_from(context, keywords)
 
 
 def _shut_down(members: dict[int, Member], finisher: ThreadPoolExecutor | None) -> None:

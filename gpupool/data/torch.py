@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import dataloader as _stock
 
-from gpupool._api.context import Context
 from gpupool._launch.frameworks import derive_seed
 from gpupool._options import seconds, whole_number
 from gpupool.data import _torch_devices
@@ -56,8 +55,7 @@ class DataLoader(_stock.DataLoader[_T_co]):
         retries: int = 0,
         **worker_options: Unpack[WorkerKeywords],
     ) -> None:
-        context = multiprocessing_context
-        self._options = parse_options(worker_options, context._worker_options if isinstance(context, Context) else None)
+        self._options = parse_options(worker_options, multiprocessing_context)
         self.retries = whole_number("retries", retries, least=0)
         self._epochs = 0
         if self.retries and isinstance(dataset, torch.utils.data.IterableDataset):

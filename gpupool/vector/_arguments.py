@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from gpupool._launch.placement import usable_cores
-from gpupool._options import WorkerOptions, whole_number
+from gpupool._options import WorkerOptions, options_from, whole_number
 from gpupool.vector._protocol import Description
 
 
@@ -39,7 +39,7 @@ def worker_options(context: object, keywords: Any) -> WorkerOptions:
     """A gpupool context lends its options. Any other start method is accepted, and changes nothing."""
     if isinstance(context, str) and context.strip().lower() not in ("fork", "spawn", "forkserver", "gpupool"):
         raise ValueError(f"{context!r} is not a start method. Leave it out: workers always start from a forkserver.")
-    return (getattr(context, "_worker_options", None) or WorkerOptions()).updated(keywords)
+    return options_from(context, keywords)
 
 
 def autoreset_mode(value: object) -> AutoresetMode:
