@@ -167,7 +167,7 @@ class _Elements:
                 return _lend_snapshot(flat, gpu, transfer)
             except RuntimeError:  # no room for a second copy, or an allocator that cannot share
                 pass
-        return _from_host, (_host_buffer(flat, transfer), gpu)
+        return from_host, (_host_buffer(flat, transfer), gpu)
 
 
 def _lend_snapshot(flat: torch.Tensor, gpu: str, transfer: Transfer) -> tuple[Any, ...]:
@@ -186,7 +186,7 @@ def _place(gpu: str | None) -> int | None:
     return None if gpu is None or torch.version.cuda is None else Backend.gpu_index(gpu)
 
 
-def _from_host(buffer: Any, gpu: str | None) -> torch.UntypedStorage:
+def from_host(buffer: Any, gpu: str | None) -> torch.UntypedStorage:
     with torch._C.DisableTorchFunction():  # a default device must not apply here
         flat = torch.frombuffer(buffer, dtype=torch.uint8) if len(buffer) else torch.empty(0, dtype=torch.uint8)
         index = _place(gpu)
@@ -195,7 +195,7 @@ def _from_host(buffer: Any, gpu: str | None) -> torch.UntypedStorage:
         if len(buffer) >= _RESIZABLE:
             return flat.untyped_storage()
         storage = torch.UntypedStorage(len(buffer), device="cpu")
-        ctypes.memmove(storage.data_ptr(), flat.data_ptr(), len(buffer))
+        ctypes.memmove(storage.data_ptr(), flat.data_ptr(), len(buffer))  # without OpenMP, as in `_host_buffer`
         return storage
 
 
@@ -222,7 +222,7 @@ def _open_ipc(gpu: str, handle: tuple[Any, ...], name: bytes, copy: Any, loan: o
             f"A tensor was sent for sharing on {gpu}, which this process cannot see. Start the receiver before "
             "putting the tensor in the queue, or send tensor.cpu()."
         )
-    return _from_host(copy, gpu)
+    return from_host(copy, gpu)
 
 
 def _rebuild_sparse(rebuild: Any, arguments: tuple[Any, ...]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import math
 import numbers
 from collections.abc import Sequence
@@ -13,8 +12,7 @@ import torch
 from torch.utils.data._utils import collate as stock
 
 from gpupool.data._worker import current_transfer
-
-_RESIZABLE = 1 << 18  # up to this size a stack gets ordinary storage, and so does not hold a segment
+from gpupool_torch.tensors import from_host
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -60,14 +58,8 @@ class _Stack:
 
 
 def _rebuild(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    if len(buffer) >= _RESIZABLE:
-        storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    # torch's own copy would start OpenMP threads, after which the user's process cannot fork.
-    ctypes.memmove(tensor.data_ptr(), ctypes.byref(ctypes.c_char.from_buffer(buffer)), len(buffer))
-    return tensor
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(from_host(buffer, None), 0, shape, strides)
 
 
 def _is_plain(sample: Any) -> bool:
