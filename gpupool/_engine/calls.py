@@ -138,9 +138,9 @@ class Applies(Call):
         return None
 
     def abort(self, error: Callable[[], BaseException]) -> None:
-        for _, handle in _drain(self._handles.popitem):
+        for _, handle in drain(self._handles.popitem):
             handle._abort(error())
-        for _, handle in _drain(self.fresh.popleft):
+        for _, handle in drain(self.fresh.popleft):
             handle._abort(error())
 
     @property
@@ -148,7 +148,8 @@ class Applies(Call):
         return not self._handles
 
 
-def _drain(pop: Callable[[], Any]) -> Iterable[Any]:
+def drain(pop: Callable[[], Any]) -> Iterable[Any]:
+    """Empty a collection that another thread may be emptying too."""
     while True:
         try:
             yield pop()

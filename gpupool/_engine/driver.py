@@ -22,7 +22,7 @@ from typing import Any
 from gpupool._engine import direct, outcomes
 from gpupool._engine import lane as lanes
 from gpupool._engine.callbacks import BackgroundThread, Callbacks
-from gpupool._engine.calls import Broadcast, Call, Failed
+from gpupool._engine.calls import Broadcast, Call, Failed, drain
 from gpupool._engine.fleet import Fleet
 from gpupool._engine.protocol import Work
 from gpupool._engine.scheduler import Scheduler
@@ -108,11 +108,7 @@ class Driver:
         return error
 
     def _abort_inbox(self) -> None:
-        while True:
-            try:
-                request = self._inbox.popleft()
-            except IndexError:
-                return
+        for request in drain(self._inbox.popleft):
             if isinstance(request, Call):
                 request.abort(self.reason)
 

@@ -157,8 +157,8 @@ class _Worker:
                     outcome = function(*item) if star else function(item)
                 else:
                     outcome = self._call(function, item, style, call_number, start + ticket - first)
-                if checks:
-                    self._check_health()
+                if checks and (cause := self._runtime.frameworks.spoiled_by()) is not None:
+                    raise hints.spoiled_context("The task", cause) from cause
                 copy = outcome
                 if type(outcome) in scalars or (copy := copy_of(outcome)) is not None:
                     outcomes.append(copy)
@@ -228,13 +228,6 @@ class _Worker:
         if style == _ONE:
             return function(item)
         return function(*item, **kwds) if kwds else function(*item)
-
-    def _check_health(self) -> None:
-        try:
-            for check in self._checks:
-                check()
-        except Exception as error:
-            raise hints.spoiled_context("The task", error) from error
 
     def _pack(self, result: object) -> Any:
         packed = self._runtime.results.pack(result)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpupool._errors import warn_once
 from gpupool._gpus import VISIBILITY, Device
+from gpupool._launch.ambient import present_environment
 
 VARIABLES = "MUJOCO_EGL_DEVICE_ID", "EGL_DEVICE_ID", "EGL_VISIBLE_DEVICES"  # MuJoCo, pyrender, PyBullet
 _SWAYED_BY = "LD_LIBRARY_PATH", "__EGL_VENDOR_LIBRARY_FILENAMES", "__EGL_VENDOR_LIBRARY_DIRS"
@@ -42,7 +43,7 @@ def _probe(gpu: Device, environment: Mapping[str, str]) -> str:
 
 def variables_for(gpus: Sequence[Device], environ: Mapping[str, str]) -> dict[str, dict[str, str]]:
     """By UUID, the variables for a worker on each GPU. Those that the user set are left alone."""
-    environment = {**os.environ, **environ}
+    environment = {**present_environment(), **environ}
     unset = [name for name in VARIABLES if name not in environment]
     distinct = list({gpu.uuid: gpu for gpu in gpus}.values())
     if not (unset and distinct):
