@@ -20,7 +20,7 @@ def reduce(array: Any, transfer: Transfer) -> Any:
     elif hasattr(owner, "_wrapper") or _is_shared_tensor(owner, transfer):  # the first is a RawArray
         place = owner, _address(array) - _address(owner)
     else:
-        return None
+        place = None
     if place is None:
         return None
     layout = array.dtype, array.shape, array.strides, array.flags.writeable

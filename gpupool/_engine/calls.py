@@ -42,8 +42,6 @@ class Call(Job):
         self.posted = False
         """Whether the driver will look at `fresh` without being woken."""
         self.taken = 0
-        self.watched: object = None
-        """The last of `needs` whose units the driver has arranged to be told the end of."""
         self.set_units(units)
 
     def set_units(self, units: Units) -> None:

@@ -317,9 +317,7 @@ class Driver:
         job: Call = batch.job  # type: ignore[assignment]
         items = job.before_sending(batch.start, batch.items)
         unit_ids, units = job.needs
-        if job.watched is not units:
-            job.watched = units
-            self.watch(units)
+        self.watch(units)
         function = job.function.id, unit_ids, int(job.style)
         work = Work(batch.ticket, items, job.all_direct, *function, job.journaled, batch.start, job.number)
         self.fleet.send(slot, work, units)

@@ -324,9 +324,9 @@ class Engine:
 
     # Stopping
 
-    def cancel(self, job: Call | None, why: str = "interrupted") -> None:
+    def cancel(self, job: Call | None) -> None:
         if job is not None:
-            self._driver.post(lambda: self._driver.cancel(job, lambda: Error(f"This call was {why}")))
+            self._driver.post(lambda: self._driver.cancel(job, lambda: Error("This call was interrupted")))
 
     def cancel_waiting(self, only: Call | None = None) -> None:
         """Cancel the tasks that no worker holds yet, of one job or of all."""

@@ -40,10 +40,9 @@ class _Entry:
 class Shelf:
     """The units that one sender has delivered, each loaded at most once."""
 
-    def __init__(self, parcels: Iterable[Parcel] = ()) -> None:
+    def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._memos: dict[int, Any] = {}
-        self.add(parcels)
 
     def add(self, parcels: Iterable[Parcel]) -> None:
         self._entries.update((parcel.id, _Entry(parcel)) for parcel in parcels)
