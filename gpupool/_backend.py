@@ -46,6 +46,7 @@ class Transfer(Protocol):
         """Keep `obj`, which lives on `gpu`, until every receiver has dropped the returned token or died.
 
         It is for snapshots. A receiver that cannot see `gpu` is sent a copy of the snapshot instead.
+        One that can must keep the token until its GPU has finished reading.
         """
 
 

@@ -151,6 +151,34 @@ def test_share_uses_ipc_survives_a_death_and_is_freed(run):
     assert done.stderr == ""
 
 
+def test_a_snapshot_outlasts_the_kernels_that_read_it(run):
+    run("""
+        def read_late(pipe):
+            table = pipe.recv().get()
+            table.max().item()
+            pipe.send("opened")
+            pipe.recv()
+            torch.cuda._sleep(1 << 31)
+            largest = table.max()
+            del table
+            pipe.send(largest.item())
+        ours, theirs = gpupool.Pipe()
+        child = gpupool.Process(target=read_late, args=(theirs,))
+        child.start()
+        source = torch.ones(1 << 24, device="cuda")
+        before = torch.cuda.memory_allocated()
+        handle = gpupool.share(source)
+        ours.send(handle)
+        ours.recv()
+        del handle
+        ours.send("dropped")
+        assert helpers.wait_until(lambda: torch.cuda.memory_allocated() == before, 20)
+        torch.full_like(source, 7)  # in the memory that the snapshot had
+        assert ours.recv() == 1
+        child.join()
+    """)
+
+
 FIELD_FAILURES = {
     "F1": """
         class Data(torch.utils.data.Dataset):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import warnings
@@ -205,13 +206,25 @@ def _from_file(place: tuple[Any, int], size: int) -> torch.UntypedStorage:
         return torch.frombuffer(place[0], dtype=torch.uint8, offset=place[1], count=size).untyped_storage()
 
 
+class _Borrowed:
+    """Holds a loan until the kernels that may read its memory have run: the lender will use that memory again."""
+
+    def __init__(self, loan: object, index: int) -> None:
+        self._loan, self._index = loan, index
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # in a forked child or a spoiled context, nothing is running
+            torch.cuda.synchronize(self._index)
+
+
 def _open_ipc(gpu: str, handle: tuple[Any, ...], name: bytes, copy: Any, loan: object = None) -> Any:
     index = _place(gpu)
     own = _lent.get(name)
     if own is None and index is not None and Backend.gpu_id(index) == gpu:
         torch.cuda.init()
         storage = torch.UntypedStorage._new_shared_cuda(index, *handle)
-        vars(storage)["_gpupool_loan"] = loan
+        if loan is not None:
+            vars(storage)["_gpupool_loan"] = _Borrowed(loan, index)
         return storage
     if loan is None:
         torch.UntypedStorage._release_ipc_counter_cuda(*handle[3:5])
