@@ -8,10 +8,8 @@ import functools
 import hashlib
 import importlib
 import multiprocessing.context
-import os
 import pickle
 import sys
-import threading
 import types
 from collections.abc import Callable, Collection
 from multiprocessing.reduction import ForkingPickler
@@ -19,7 +17,7 @@ from multiprocessing.synchronize import SemLock
 from typing import Any, Literal
 
 from gpupool import _gpus, _registry
-from gpupool._wire import classes, descriptors, files, functions, importer, reducers, script
+from gpupool._wire import classes, descriptors, files, functions, importer, loans, reducers, script
 from gpupool._wire.descriptors import Descriptor
 from gpupool._wire.mapped import SharedMappings
 from gpupool._wire.payload import LARGE, Packed, Part, Payload, Storage, attached_descriptor
@@ -76,10 +74,6 @@ class _Attached:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return attached_descriptor, (self.index,)
-
-
-def _hold(obj: object, until_closed: Descriptor) -> None:
-    os.read(until_closed.fileno(), 1)
 
 
 class Packer:
@@ -295,11 +289,9 @@ class Packer:
         return None if gpu in _gpus.hidden else True
 
     def lend(self, obj: object, gpu: str) -> object:
-        # The kernel counts the holders of a pipe's write end, those that are killed included.
         if "loan" not in self.memo:
-            read, write = map(Descriptor, os.pipe())
-            self.memo["loan"] = write, []
-            threading.Thread(target=_hold, args=(self.memo["loan"][1], read), daemon=True).start()
+            lent: list[object] = []
+            self.memo["loan"] = loans.lend(lent), lent
         token, lent = self.memo["loan"]
         lent.append(obj)
         self.lent_gpus.add(gpu)
