@@ -109,6 +109,7 @@ TENSORS = {
     "subclass": lambda n: torch.randn(n).as_subclass(Tagged),
     "sparse": lambda n: torch.randn(n).to_sparse(),
     "quantized": lambda n: torch.quantize_per_tensor(torch.rand(n), 0.1, 0, torch.quint8),
+    "autograd's zeros": lambda n: torch._efficientzerotensor(n),
     "scalar": lambda n: torch.tensor(1.5),
     "empty": lambda n: torch.zeros(0, n),
 }
@@ -123,6 +124,15 @@ def test_tensors_keep_what_they_are(pool):
             torch.testing.assert_close(back, tensor, rtol=0, atol=0, check_stride=name == "channels last")
     assert echo(pool, torch.zeros(100, 1000)[5]).untyped_storage().nbytes() == 4000
     assert echo(pool, torch.zeros(2)).resize_(10).numel() == 10
+
+
+@pytest.mark.parametrize("name", ["row", "strided", "parameter"])
+@pytest.mark.parametrize("bytes_left", [0, 8])
+def test_a_tensor_whose_memory_was_freed_is_not_filled_with_garbage(pool, name, bytes_left):
+    tensor = TENSORS[name](100_000)
+    tensor.untyped_storage().resize_(bytes_left)
+    arrived = pool.apply(lambda t: (t.shape, t.requires_grad, t.untyped_storage().nbytes()), (tensor,))
+    assert arrived == (tensor.shape, tensor.requires_grad, 0)
 
 
 def test_tied_weights_stay_tied(pool):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import operator
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any, cast
 
@@ -38,12 +40,24 @@ def reduce(obj: Any, transfer: Transfer) -> Any:
         return NotImplemented
     with torch._C.DisableTorchFunction():
         tensor = obj.detach().resolve_conj().resolve_neg()
-        storage, offset = _storage_for(tensor, transfer)
-        if storage is None:
+        if tensor._is_zerotensor():  # autograd's zeros, which have no memory
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+        rebuild: Callable[..., torch.Tensor] = _rebuild_tensor
+        source: object = storage
+        if _lacks_memory(tensor, storage):
+            rebuild, source = _rebuild_emptied, _Elements(_bytes_of(storage)[:0], transfer)
+        elif not (is_linked(storage, transfer) and tensor.numel()):
             tensor = tensor if _is_dense(tensor) else tensor.contiguous()
-            storage, offset = _Elements.of(tensor, transfer), 0
-    arguments = storage, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), obj.requires_grad
-    return _rebuild_tensor, arguments, vars(obj) or None, None, None, _set_attributes
+            source, offset = _Elements.of(tensor, transfer), 0
+    arguments = source, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), obj.requires_grad
+    return rebuild, arguments, vars(obj) or None, None, None, _set_attributes
+
+
+def _lacks_memory(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    """Whether its storage has been resized away, as FSDP does to the parameters that are not in use."""
+    last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+    return bool(tensor.numel() and (last + 1) * tensor.element_size() > storage.nbytes())
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -56,13 +70,6 @@ def _is_dense(tensor: torch.Tensor) -> bool:
             return False
         expected *= size
     return True
-
-
-def _storage_for(tensor: torch.Tensor, transfer: Transfer) -> tuple[object | None, int]:
-    """The tensor's whole storage, if the receiver is to get the very same memory."""
-    storage = tensor.untyped_storage()
-    linked = is_linked(storage, transfer) and tensor.numel()
-    return (storage, cast(int, tensor.storage_offset())) if linked else (None, 0)
 
 
 def is_linked(storage: torch.UntypedStorage, transfer: Transfer) -> bool:
@@ -103,6 +110,11 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _flat(dense: torch.Tensor) -> torch.Tensor:
+    start = cast(int, dense.storage_offset()) * dense.element_size()
+    return _bytes_of(dense.untyped_storage())[start : start + dense.nbytes]
+
+
 def _reduce_storage(storage: torch.UntypedStorage, transfer: Transfer) -> Any:
     if storage.device.type not in ("cpu", "cuda"):
         return NotImplemented
@@ -132,55 +144,54 @@ def _register(storage: torch.UntypedStorage) -> bytes:
     return name
 
 
-def _host_buffer(flat: torch.Tensor, transfer: Transfer) -> object:
-    if not flat.numel():
+def _host_buffer(dense: torch.Tensor, transfer: Transfer) -> object:
+    if not dense.numel():
         return bytearray()
 
     def fill(memory: memoryview) -> None:
-        if flat.is_cuda:
-            torch.frombuffer(memory, dtype=torch.uint8).copy_(flat)
+        if dense.is_cuda:
+            torch.frombuffer(memory, dtype=torch.uint8).copy_(_flat(dense))
         else:  # torch's own copy would start OpenMP threads, after which the user's process cannot fork
-            ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(memory)), flat.data_ptr(), len(memory))
+            ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(memory)), dense.data_ptr(), len(memory))
 
-    return transfer.buffer(flat.numel(), fill)
+    return transfer.buffer(dense.nbytes, fill)
 
 
 class _Elements:
     """A dense tensor's bytes, which unpickle as a storage. Tensors over the same bytes share one."""
 
-    def __init__(self, flat: torch.Tensor, transfer: Transfer) -> None:
-        self._flat, self._transfer = flat, transfer
+    def __init__(self, dense: torch.Tensor, transfer: Transfer) -> None:
+        self._dense, self._transfer = dense, transfer
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, transfer: Transfer) -> _Elements:
-        size = tensor.numel() * tensor.element_size()
-        key = "torch", tensor.device, tensor.data_ptr(), size
-        if key not in transfer.memo or not size:
-            start = cast(int, tensor.storage_offset()) * tensor.element_size()
-            transfer.memo[key] = cls(_bytes_of(tensor.untyped_storage())[start : start + size], transfer)
+    def of(cls, dense: torch.Tensor, transfer: Transfer) -> _Elements:
+        key = "torch", dense.device, dense.data_ptr(), dense.nbytes
+        if key not in transfer.memo or not dense.nbytes:
+            transfer.memo[key] = cls(dense, transfer)
         return cast(_Elements, transfer.memo[key])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        flat, transfer = self._flat, self._transfer
-        gpu = _gpu_of(flat) if flat.is_cuda else None
+        dense, transfer = self._dense, self._transfer
+        gpu = _gpu_of(dense) if dense.is_cuda else None
         if gpu is not None and transfer.kind == "snapshot" and transfer.receiver_sees(gpu) is not False:
             try:
-                return _lend_snapshot(flat, gpu, transfer)
+                return _lend_snapshot(dense, gpu, transfer)
             except RuntimeError:  # no room for a second copy, or an allocator that cannot share
                 pass
-        return from_host, (_host_buffer(flat, transfer), gpu)
+        return from_host, (_host_buffer(dense, transfer), gpu)
 
 
-def _lend_snapshot(flat: torch.Tensor, gpu: str, transfer: Transfer) -> tuple[Any, ...]:
-    storage = flat.clone().untyped_storage()
-    torch.cuda.synchronize(flat.device)
+def _lend_snapshot(dense: torch.Tensor, gpu: str, transfer: Transfer) -> tuple[Any, ...]:
+    storage = dense.clone().untyped_storage()  # a dense tensor's clone has its layout
     index, memory, size, offset, counter, slot, event, _ = storage._share_cuda_()
     if memory is None:
         raise RuntimeError("an empty storage has no handle")
     # torch's count of receivers expects just one, and leaks if that one is killed. The loan replaces it.
     torch.UntypedStorage._release_ipc_counter(counter, slot, device=index)
     handle = memory, size, offset, _NO_COUNTER, 0, event, False
-    return _open_ipc, (gpu, handle, _register(storage), None, transfer.lend(storage, gpu))
+    arguments = gpu, handle, _register(storage), None, transfer.lend(storage, gpu)
+    torch.cuda.synchronize(index)  # last, so that the copy runs meanwhile
+    return _open_ipc, arguments
 
 
 def _place(gpu: str | None) -> int | None:
@@ -264,6 +275,12 @@ def _rebuild_tensor(
 ) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _rebuild_emptied(storage: torch.UntypedStorage, *layout: Any) -> torch.Tensor:
+    tensor = _rebuild_tensor(storage, *layout)  # which grows the storage, with whatever was in that memory
+    storage.resize_(0)
+    return tensor
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
