@@ -33,10 +33,11 @@ class Transfer(Protocol):
         `fill` writes the contents straight into the memory that travels. It must not keep the view.
         """
 
-    def shared_file(self, address: int) -> tuple[object, int] | None:
+    def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         """If a fork would have shared the memory at `address`: a stand-in for its file, and the offset in that.
 
         The stand-in unpickles as an `mmap`. The first call for an object takes a millisecond or so.
+        Shared memory with no file gives None, and the user a warning, unless `copy_is_fine` then returns True.
         """
 
     def receiver_sees(self, gpu: str) -> bool | None:

@@ -151,6 +151,23 @@ def test_share_uses_ipc_survives_a_death_and_is_freed(run):
     assert done.stderr == ""
 
 
+def test_a_snapshot_has_the_layout_and_ties_of_its_source(run):
+    run("""
+        grid = torch.rand(6, 3, 4, 5, device="cuda")
+        emptied = torch.ones(9, device="cuda")
+        emptied.untyped_storage().resize_(0)
+        views = [grid, grid.permute(2, 0, 3, 1), grid[2:4], grid[:, 1, ::2], grid[:, :1].clone().transpose(1, 3),
+                 grid.contiguous(memory_format=torch.channels_last), grid.view(torch.int32), grid > 0.5, grid[:0],
+                 grid[0, 0, 0, 1], grid[0, 0, :1].expand(7, 5), torch.nn.Parameter(grid.bfloat16())]
+        def look(views, emptied):
+            assert all(view.is_cuda for view in views) and emptied.untyped_storage().nbytes() == 0
+            return [view.tolist() for view in views], views[0].data_ptr() == views[1].data_ptr()
+        with gpupool.Pool(1, backend="torch") as pool:
+            shared = pool.apply(lambda handle: look(*handle.get()), [gpupool.share((views, emptied))])
+            assert shared == pool.apply(look, (views, emptied)) == look(views, emptied)
+    """)
+
+
 def test_a_snapshot_outlasts_the_kernels_that_read_it(run):
     run("""
         def read_late(pipe):
@@ -217,9 +234,13 @@ def test_the_stock_loader_fails_as_it_is_and_works_under_run(run, name):
 
 def test_a_pinned_tensor_is_copied_without_a_warning(run):
     done = run("""
+        import mmap
         pinned = torch.ones(1 << 20).pin_memory()
         with gpupool.Pool(1) as pool:
             assert pool.apply(lambda: pinned.add_(1)[0].item()) == 2
+            print("and now one that was meant to be shared", file=sys.stderr)
+            nameless = torch.frombuffer(mmap.mmap(-1, 4096), dtype=torch.uint8)
+            pool.apply(lambda: len(nameless))
         assert pinned[0] == 1
     """)
-    assert "get a copy" not in done.stderr
+    assert ["get a copy" in part for part in done.stderr.split("and now")] == [False, True]

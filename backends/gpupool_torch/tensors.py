@@ -92,11 +92,8 @@ def _shared_file(storage: torch.UntypedStorage, transfer: Transfer) -> tuple[obj
     """Where a storage is, if torch was given its memory, and that is a RawArray, a mapped file or the like."""
     if not transfer.inherited or storage.resizable() or storage in _private:
         return None
-    with warnings.catch_warnings(record=True) as said:
-        place = transfer.shared_file(storage.data_ptr())
     # Pinned memory is shared by the driver, not the user. Asking comes last, as an older torch starts CUDA for it.
-    if said and not _bytes_of(storage).is_pinned():
-        warnings.warn(said[0].message, stacklevel=1)
+    place = transfer.shared_file(storage.data_ptr(), copy_is_fine=lambda: _bytes_of(storage).is_pinned())
     if place is None:
         _private.add(storage)  # asking is slow, and each call asks about every global
     return place

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import mmap
 import os
+from collections.abc import Callable
 from typing import Any
 
 from gpupool._errors import warn_once
@@ -35,17 +36,19 @@ def _map_again(source: str | Descriptor, inode: int, writable: bool) -> mmap.mma
         return mmap.mmap(file.fileno(), 0, access=access)
 
 
+def _has_lost_its_name(path: str) -> bool:
+    return path.endswith(" (deleted)") and not path.startswith(_OUR_SEGMENTS)
+
+
 def _find(path: str, inode: int, writable: bool) -> _File | None:
     if os.path.isfile(path):
         return _File(path, os.stat(path).st_ino, writable)
-    if path.startswith(_OUR_SEGMENTS) or not path.endswith(" (deleted)"):
+    if not _has_lost_its_name(path):
         return None
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{name}") == path and os.fstat(int(name)).st_ino == inode:
                 return _File(descriptors.copy_of(int(name)), inode, writable)
-    if writable:
-        warn_once("an array's shared memory has no name, so workers get a copy. Use gpupool.RawArray.")
     return None
 
 
@@ -64,7 +67,7 @@ class SharedMappings:
                     self._starts.append(start)
                     self._regions.append((end, int(offset, 16) - start, (path[0], int(inode), "w" in access)))
 
-    def locate(self, address: int) -> tuple[object, int] | None:
+    def locate(self, address: int, copy_is_fine: Callable[[], bool] | None) -> tuple[object, int] | None:
         """A stand-in for the file at `address`, and the offset in it."""
         index = bisect.bisect(self._starts, address) - 1
         if index < 0 or address >= self._regions[index][0]:
@@ -72,5 +75,9 @@ class SharedMappings:
         _, shift, identity = self._regions[index]
         if identity not in self._files:
             self._files[identity] = _find(*identity)
-        file = self._files[identity]
-        return None if file is None else (file, address + shift)
+        if (file := self._files[identity]) is not None:
+            return file, address + shift
+        path, _, writable = identity
+        if writable and _has_lost_its_name(path) and not (copy_is_fine and copy_is_fine()):
+            warn_once("an array's shared memory has no name, so workers get a copy. Use gpupool.RawArray.")
+        return None

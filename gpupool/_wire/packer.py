@@ -275,13 +275,13 @@ class Packer:
         self.memo[stand_in] = None  # so that its id is not used again
         return stand_in
 
-    def shared_file(self, address: int) -> tuple[object, int] | None:
+    def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         if not self.inherited:
             return None
         if SharedMappings not in self.memo:
             self.memo[SharedMappings] = SharedMappings()
         mappings: SharedMappings = self.memo[SharedMappings]
-        return mappings.locate(address)
+        return mappings.locate(address, copy_is_fine)
 
     def receiver_sees(self, gpu: str) -> bool | None:
         if self._receiver_gpus is not None:
