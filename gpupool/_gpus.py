@@ -20,6 +20,9 @@ inventories: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}
 hidden: set[str] = set()
 """UUIDs that some related process cannot see, so that a queue cannot rely on CUDA IPC for them."""
 
+_selections: dict[str | None, tuple[object, list[Device]]] = {}
+"""What each setting selects from an inventory, since every GPU array that crosses asks."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -69,8 +72,13 @@ def visible(*, fresh: bool = False) -> list[Device]:
     key = os.environ.get("LD_LIBRARY_PATH"), os.environ.get("CUDA_DEVICE_ORDER")
     if fresh or key not in inventories:
         inventories[key] = _probe()
-    machine = inventories[key]
+    machine, known = inventories[key], _selections.get(setting)
+    if known is None or known[0] is not machine:
+        known = _selections[setting] = machine, _select(setting, machine)
+    return known[1].copy()
 
+
+def _select(setting: str | None, machine: list[dict[str, Any]]) -> list[Device]:
     chosen: list[tuple[str, dict[str, Any]]] = []
     if setting is None:
         for index, whole in enumerate(machine):
