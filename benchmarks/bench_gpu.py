@@ -17,7 +17,7 @@ def tensor_rows(quick: bool, device: str) -> Iterator[Row]:
     ipc = "torch.multiprocessing"
     layout = {
         "as an argument": {"gpupool": "copy", "pickle": "pickle", "(to the host and back)": "bare"},
-        "through a new share()": {"gpupool": "share", ipc: "ipc"},
+        "through a new share()": {"gpupool": "share", ipc: "ipc", f"({ipc}, of a clone)": "clone"},
         "through a share() made earlier": {"gpupool": "handle", f"({ipc}, sent each time)": "ipc"},
     }
     for how, ways in layout.items():

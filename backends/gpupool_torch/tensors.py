@@ -179,12 +179,15 @@ class _Elements:
 
 
 def _lend_snapshot(dense: torch.Tensor, gpu: str, transfer: Transfer) -> tuple[Any, ...]:
-    storage = dense.clone().untyped_storage()  # a dense tensor's clone has its layout
+    snapshot = torch.empty_like(dense)  # with the same layout, as it is dense
+    storage = snapshot.untyped_storage()
     index, memory, size, offset, counter, slot, event, _ = storage._share_cuda_()
     if memory is None:
         raise RuntimeError("an empty storage has no handle")
-    # torch's count of receivers expects just one, and leaks if that one is killed. The loan replaces it.
-    torch.UntypedStorage._release_ipc_counter(counter, slot, device=index)
+    try:
+        snapshot.copy_(dense)  # only now, as making a handle waits for the GPU
+    finally:  # torch's count of receivers expects just one, and leaks if that one is killed. The loan replaces it.
+        torch.UntypedStorage._release_ipc_counter(counter, slot, device=index)
     handle = memory, size, offset, _NO_COUNTER, 0, event, False
     arguments = gpu, handle, _register(storage), None, transfer.lend(storage, gpu)
     torch.cuda.synchronize(index)  # last, so that the copy runs meanwhile

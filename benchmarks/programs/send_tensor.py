@@ -55,6 +55,7 @@ def main(mebibytes, device):
             "pickle": (lambda: peer.apply(read_pickled, [pickle.dumps(tensor)]), 3),
             "bare": (lambda: read(target.copy_(host.copy_(tensor))), 9),
             "ipc": (lambda: peer.apply(read, [tensor]), 21),
+            "clone": (lambda: peer.apply(read, [tensor.clone()]), 21),
             "share": (lambda: pool.apply(read_shared, [gpupool.share(tensor)]), 21),
             "handle": (send_kept_handle, 21),
         }
