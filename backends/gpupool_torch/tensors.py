@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import operator
 import os
@@ -224,8 +223,10 @@ class _Borrowed:
         self._loan, self._index = loan, index
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # in a forked child or a spoiled context, nothing is running
+        try:
             torch.cuda.synchronize(self._index)
+        except Exception:  # a forked child, a spoiled context, or Python is shutting down
+            return
 
 
 def _open_ipc(gpu: str, handle: tuple[Any, ...], name: bytes, copy: Any, loan: object = None) -> Any:
