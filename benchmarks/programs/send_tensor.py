@@ -59,12 +59,15 @@ def main(mebibytes, device):
             "share": (lambda: pool.apply(read_shared, [gpupool.share(tensor)]), 21),
             "handle": (send_kept_handle, 21),
         }
-        figures = {}
-        for name, (work, calls) in ways.items():
+        turns = {}
+        for name in "copy", "pickle", "bare", *["ipc", "clone", "share", "handle"] * 9:  # the quick ones take turns
+            work, calls = ways[name]
             try:
-                figures[name] = median_time(work, read(tensor), calls)
+                seconds = median_time(work, read(tensor), calls)
+                turns.setdefault(name, []).append(seconds)
             except Exception:  # the other ways are still worth having
                 traceback.print_exc()
+    figures = {name: statistics.median(seconds) for name, seconds in turns.items()}
     print(json.dumps(figures), flush=True)
 
 
