@@ -33,6 +33,9 @@ class Transfer(Protocol):
         `fill` writes the contents straight into the memory that travels. It must not keep the view.
         """
 
+    def buffer_of(self, memory: memoryview) -> object:
+        """As `buffer`, for a C-contiguous block of host memory. gpupool copies it, on several cores if it is large."""
+
     def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         """If a fork would have shared the memory at `address`: a stand-in for its file, and the offset in that.
 

@@ -123,6 +123,8 @@ def test_tensors_keep_what_they_are(pool):
             assert (type(back), back.requires_grad) == (type(tensor), tensor.requires_grad), name
             torch.testing.assert_close(back, tensor, rtol=0, atol=0, check_stride=name == "channels last")
     assert echo(pool, torch.zeros(100, 1000)[5]).untyped_storage().nbytes() == 4000
+    large = torch.randn(3, 5 << 20)[1]
+    assert torch.equal(echo(pool, large), large)
     assert echo(pool, torch.zeros(2)).resize_(10).numel() == 10
 
 

@@ -95,6 +95,8 @@ class NumpyBackend(Backend):
         order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         if array.nbytes < _SMALL:
             buffer: object = bytearray(array.tobytes(order))
+        elif array.flags.forc:
+            buffer = transfer.buffer_of(array.ravel(order).view("u1").data)
         else:
             buffer = transfer.buffer(
                 array.nbytes,

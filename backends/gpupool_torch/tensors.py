@@ -140,17 +140,21 @@ def _register(storage: torch.UntypedStorage) -> bytes:
     return name
 
 
+class _Memory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    """A CPU tensor's memory as a buffer. One type serves every size, since making a type is slow."""
+
+    owner: torch.Tensor
+
+
 def _host_buffer(dense: torch.Tensor, transfer: Transfer) -> object:
     if not dense.numel():
         return bytearray()
-
-    def fill(memory: memoryview) -> None:
-        if dense.is_cuda:
-            torch.frombuffer(memory, dtype=torch.uint8).copy_(_flat(dense))
-        else:  # torch's own copy would start OpenMP threads, after which the user's process cannot fork
-            ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(memory)), dense.data_ptr(), len(memory))
-
-    return transfer.buffer(dense.nbytes, fill)
+    if dense.is_cuda:
+        return transfer.buffer(dense.nbytes, lambda to: torch.frombuffer(to, dtype=torch.uint8).copy_(_flat(dense)))
+    # torch's own copy would start OpenMP threads, after which the user's process cannot fork.
+    memory = _Memory.from_address(dense.data_ptr())
+    memory.owner = dense
+    return transfer.buffer_of(memoryview(memory)[: dense.nbytes])
 
 
 class _Elements:

@@ -275,6 +275,9 @@ class Packer:
         self.memo[stand_in] = None  # so that its id is not used again
         return stand_in
 
+    def buffer_of(self, memory: memoryview) -> object:
+        return self.buffer(*Part.of(memory.cast("B") if memory.nbytes else b""))
+
     def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         if not self.inherited:
             return None

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpupool._wire import descriptors, leases, segments
+from gpupool._wire import copying, descriptors, leases, segments
 from gpupool._wire.descriptors import Descriptor
 
 LARGE = 1 << 16
@@ -42,7 +42,7 @@ class Part(NamedTuple):
         def fill(target: memoryview) -> None:
             start = 0
             for chunk in chunks:
-                target[start : start + len(chunk)] = chunk
+                copying.copy(target[start : start + len(chunk)], chunk)
                 start += len(chunk)
 
         return cls(sum(map(len, chunks)), fill)
@@ -108,10 +108,14 @@ class Payload:
         if segment is None:
             return cls(storage, sizes, [part.to_bytes() for part in parts], None, fds)
         payload = cls(storage, sizes, (), segment.file, fds)
+        try:
+            for part, target in zip(parts, _slices(segment.view, sizes), strict=True):
+                part.fill(target)
+        except BaseException:
+            segments.discard(segment)  # not reused, as an interrupted copy may still be writing
+            raise
         if storage is Storage.ONCE:
             payload._unsent = segment.view
-        for part, target in zip(parts, _slices(segment.view, sizes), strict=True):
-            part.fill(target)
         return payload
 
     def __del__(self) -> None:

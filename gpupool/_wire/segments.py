@@ -137,6 +137,12 @@ def dedicated(size: int) -> Segment | None:
     return _create(size, _file_budget() * 4)
 
 
+def discard(segment: Segment) -> None:
+    with _lock:
+        if segment in _pool:
+            _let_go(segment)
+
+
 def holds_any() -> bool:
     return bool(_pool)
 

@@ -1,0 +1,76 @@
+"""Copying a large block in slices, on several cores: one core alone cannot use all of the memory's bandwidth.
+
+Slices help one core too. Given hundreds of megabytes at once, glibc takes a path that is four times slower on
+some AMD processors if the target lies a little further into its page than the source does.
+"""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import contextlib
+import ctypes
+import os
+
+from gpupool import _identity
+
+_SLICE = 1 << 23
+_MOST_THREADS = 4
+
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+_PyBuffer = ctypes.c_void_p * 16  # room for the struct, whose first field is the address
+
+_Slices = collections.deque[tuple[int, int, int, object]]
+"""For each: where to, where from, how many bytes, and what keeps both memories alive."""
+
+
+def copy(target: memoryview, source: bytes | bytearray | memoryview) -> None:
+    """Copy bytes to as many. If a signal handler raises meanwhile, `target` may be written for a moment longer."""
+    size = len(source)
+    if size < 2 * _SLICE or size != len(target):
+        target[:] = source
+        return
+    views = target, memoryview(source)
+    to, start = map(_address, views)
+    slices = _Slices((to + at, start + at, min(_SLICE, size - at), views) for at in range(0, size, _SLICE))
+    threads = min(size // _SLICE, _MOST_THREADS, len(os.sched_getaffinity(0)), _identity.this.threads or size)
+    locks = [_thread.allocate_lock() for _ in range(threads - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread to be had, so this one does it all
+            for lock in locks:
+                _thread.start_new_thread(_help, (slices, lock))  # a Thread would wait until it was running
+        _work_through(slices)
+    finally:
+        slices.clear()
+        for lock in locks:
+            lock.acquire()  # for good: a helper that is late in starting is not waited for
+
+
+def _help(slices: _Slices, lock: _thread.LockType) -> None:
+    if lock.acquire(blocking=False):
+        try:
+            _work_through(slices)
+        finally:
+            lock.release()
+
+
+def _work_through(slices: _Slices) -> None:
+    while True:
+        try:
+            to, start, size, _views = slices.popleft()
+        except IndexError:
+            return
+        ctypes.memmove(to, start, size)  # which lets go of the GIL
+
+
+def _address(view: memoryview) -> int:
+    """ctypes itself gives the address only of a buffer that is writable."""
+    buffer = _PyBuffer()
+    _get_buffer(view, buffer, 0)
+    address = buffer[0]
+    _release_buffer(buffer)
+    assert address is not None
+    return address
