@@ -31,10 +31,11 @@ class Transfer(Protocol):
         """Return a stand-in that unpickles as a writable buffer of `nbytes`.
 
         `fill` writes the contents straight into the memory that travels. It must not keep the view.
+        It runs once the whole object has been pickled, by when an address taken earlier may be stale.
         """
 
-    def buffer_of(self, memory: memoryview) -> object:
-        """As `buffer`, for a C-contiguous block of host memory. gpupool copies it, on several cores if it is large."""
+    def copy_bytes(self, target: memoryview, source: memoryview) -> None:
+        """For a `fill`: copy a C-contiguous block of host memory, on several cores if it is large."""
 
     def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         """If a fork would have shared the memory at `address`: a stand-in for its file, and the offset in that.

@@ -14,20 +14,37 @@ MIB = 1 << 20
 NOISE = random.Random(0).randbytes(41 * MIB)
 
 
-def refuse(*_):
-    raise RuntimeError("can't start new thread")
+@pytest.fixture(params=["helped", "refused", "never started"])
+def helpers(request, monkeypatch):
+    if request.param == "never started":
+        monkeypatch.setattr(_thread, "start_new_thread", lambda *_: None)
+    usual = _thread.stack_size(1 << 60 if request.param == "refused" else 0)
+    yield
+    _thread.stack_size(usual)
 
 
-@pytest.mark.parametrize(
-    "start_thread", [_thread.start_new_thread, refuse, lambda *_: None], ids=["helped", "refused", "never started"]
-)
 @pytest.mark.parametrize("size", [16 * MIB - 1, 16 * MIB, 24 * MIB + 1, 40 * MIB - 1])
-def test_every_byte_is_copied_and_no_other_is_touched(size, start_thread, monkeypatch):
-    monkeypatch.setattr(_thread, "start_new_thread", start_thread)
+def test_every_byte_is_copied_and_no_other_is_touched(size, helpers):
     memory = bytearray(size + 6)
     copying.copy(memoryview(memory)[3:-3], memoryview(NOISE)[5 : 5 + size])
     is_exact = memory == b"\0\0\0" + NOISE[5 : 5 + size] + b"\0\0\0"  # pytest would take minutes to show a difference
     assert is_exact
+
+
+def test_a_signal_handlers_error_is_not_taken_for_a_refused_thread(script):
+    script("""
+        import _thread, os, signal, pytest
+        from gpupool._wire import copying
+
+        def deadline(*_):
+            raise RuntimeError("too late")
+
+        signal.signal(signal.SIGUSR1, deadline)
+        os.sched_getaffinity = lambda _: {0, 1}
+        _thread.start_new_thread = lambda *_: signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(RuntimeError, match="too late"):
+            copying.copy(memoryview(bytearray(16 << 20)), bytes(16 << 20))
+    """)
 
 
 def test_large_values_of_each_kind_arrive_whole():

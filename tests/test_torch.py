@@ -137,6 +137,16 @@ def test_a_tensor_whose_memory_was_freed_is_not_filled_with_garbage(pool, name, 
     assert arrived == (tensor.shape, tensor.requires_grad, 0)
 
 
+def test_a_tensor_may_move_while_the_rest_is_being_pickled(pool):
+    class Mover(list):
+        def __reduce__(self):
+            self[0].share_memory_()
+            return int, ()
+
+    tensor = torch.arange(10_000_000)
+    assert torch.equal(echo(pool, (tensor, Mover([tensor])))[0], tensor)
+
+
 def test_tied_weights_stay_tied(pool):
     model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
     model[1].weight = model[0].weight

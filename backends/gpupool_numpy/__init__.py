@@ -96,7 +96,9 @@ class NumpyBackend(Backend):
         if array.nbytes < _SMALL:
             buffer: object = bytearray(array.tobytes(order))
         elif array.flags.forc:
-            buffer = transfer.buffer_of(array.ravel(order).view("u1").data)
+            buffer = transfer.buffer(
+                array.nbytes, lambda to: transfer.copy_bytes(to, array.ravel(order).view("u1").data)
+            )
         else:
             buffer = transfer.buffer(
                 array.nbytes,

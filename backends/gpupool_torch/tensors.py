@@ -149,12 +149,16 @@ class _Memory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
 def _host_buffer(dense: torch.Tensor, transfer: Transfer) -> object:
     if not dense.numel():
         return bytearray()
-    if dense.is_cuda:
-        return transfer.buffer(dense.nbytes, lambda to: torch.frombuffer(to, dtype=torch.uint8).copy_(_flat(dense)))
-    # torch's own copy would start OpenMP threads, after which the user's process cannot fork.
-    memory = _Memory.from_address(dense.data_ptr())
-    memory.owner = dense
-    return transfer.buffer_of(memoryview(memory)[: dense.nbytes])
+
+    def fill(target: memoryview) -> None:
+        if dense.is_cuda:
+            torch.frombuffer(target, dtype=torch.uint8).copy_(_flat(dense))
+        else:  # torch's own copy would start OpenMP threads, after which the user's process cannot fork
+            source = _Memory.from_address(dense.data_ptr())
+            source.owner = dense
+            transfer.copy_bytes(target, memoryview(source)[: len(target)])
+
+    return transfer.buffer(dense.nbytes, fill)
 
 
 class _Elements:

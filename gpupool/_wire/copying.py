@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import collections
-import contextlib
 import ctypes
 import os
 
@@ -39,14 +38,22 @@ def copy(target: memoryview, source: bytes | bytearray | memoryview) -> None:
     threads = min(size // _SLICE, _MOST_THREADS, len(os.sched_getaffinity(0)), _identity.this.threads or size)
     locks = [_thread.allocate_lock() for _ in range(threads - 1)]
     try:
-        with contextlib.suppress(RuntimeError):  # no thread to be had, so this one does it all
-            for lock in locks:
-                _thread.start_new_thread(_help, (slices, lock))  # a Thread would wait until it was running
+        _start_helpers(slices, locks)
         _work_through(slices)
     finally:
         slices.clear()
         for lock in locks:
             lock.acquire()  # for good: a helper that is late in starting is not waited for
+
+
+def _start_helpers(slices: _Slices, locks: list[_thread.LockType]) -> None:
+    """Start as many as can be had: the caller does whatever they do not."""
+    try:
+        for lock in locks:
+            _thread.start_new_thread(_help, (slices, lock))  # a Thread would wait until it was running
+    except RuntimeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from a signal handler
+            raise
 
 
 def _help(slices: _Slices, lock: _thread.LockType) -> None:

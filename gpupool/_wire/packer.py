@@ -17,7 +17,7 @@ from multiprocessing.synchronize import SemLock
 from typing import Any, Literal
 
 from gpupool import _gpus, _registry
-from gpupool._wire import classes, descriptors, files, functions, importer, loans, reducers, script
+from gpupool._wire import classes, copying, descriptors, files, functions, importer, loans, reducers, script
 from gpupool._wire.descriptors import Descriptor
 from gpupool._wire.mapped import SharedMappings
 from gpupool._wire.payload import LARGE, Packed, Part, Payload, Storage, attached_descriptor
@@ -275,8 +275,8 @@ class Packer:
         self.memo[stand_in] = None  # so that its id is not used again
         return stand_in
 
-    def buffer_of(self, memory: memoryview) -> object:
-        return self.buffer(*Part.of(memory.cast("B") if memory.nbytes else b""))
+    def copy_bytes(self, target: memoryview, source: memoryview) -> None:
+        copying.copy(target, source.cast("B"))
 
     def shared_file(self, address: int, *, copy_is_fine: Callable[[], bool] | None = None) -> tuple[object, int] | None:
         if not self.inherited:
