@@ -22,7 +22,7 @@ from multiprocessing import (
 from gpupool._api.context import Context, get_context
 from gpupool._api.context import default as _default
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 Array = _default.Array
 Barrier = _default.Barrier
