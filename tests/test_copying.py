@@ -23,7 +23,7 @@ def helpers(request, monkeypatch):
     _thread.stack_size(usual)
 
 
-@pytest.mark.parametrize("size", [16 * MIB - 1, 16 * MIB, 24 * MIB + 1, 40 * MIB - 1])
+@pytest.mark.parametrize("size", [MIB // 4 - 1, MIB // 4, 16 * MIB - 1, 16 * MIB, 24 * MIB + 1, 40 * MIB - 1])
 def test_every_byte_is_copied_and_no_other_is_touched(size, helpers):
     memory = bytearray(size + 6)
     copying.copy(memoryview(memory)[3:-3], memoryview(NOISE)[5 : 5 + size])

@@ -13,6 +13,7 @@ import os
 
 from gpupool import _identity
 
+_WITHOUT_THE_GIL = 1 << 18  # from this size on, so that the driver can send one array while the next is copied
 _SLICE = 1 << 23
 _MOST_THREADS = 4
 
@@ -29,11 +30,14 @@ _Slices = collections.deque[tuple[int, int, int, object]]
 def copy(target: memoryview, source: bytes | bytearray | memoryview) -> None:
     """Copy bytes to as many. If a signal handler raises meanwhile, `target` may be written for a moment longer."""
     size = len(source)
-    if size < 2 * _SLICE or size != len(target):
+    if size < _WITHOUT_THE_GIL or size != len(target):
         target[:] = source
         return
     views = target, memoryview(source)
     to, start = map(_address, views)
+    if size < 2 * _SLICE:
+        ctypes.memmove(to, start, size)
+        return
     slices = _Slices((to + at, start + at, min(_SLICE, size - at), views) for at in range(0, size, _SLICE))
     threads = min(size // _SLICE, _MOST_THREADS, len(os.sched_getaffinity(0)), _identity.this.threads or size)
     locks = [_thread.allocate_lock() for _ in range(threads - 1)]
@@ -70,7 +74,7 @@ def _work_through(slices: _Slices) -> None:
             to, start, size, _views = slices.popleft()
         except IndexError:
             return
-        ctypes.memmove(to, start, size)  # which lets go of the GIL
+        ctypes.memmove(to, start, size)
 
 
 def _address(view: memoryview) -> int:
