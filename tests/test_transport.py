@@ -235,50 +235,43 @@ def test_a_share_is_freed_when_its_last_handle_goes(pool, route):
         gc.enable()
 
 
-LENDER = """
-    import os, signal, threading, weakref, gpupool, helpers
-
-    class Memory:
-        pass
-
-    class Lender(gpupool.Backend):
-        name = "sys"
-
-        def reduces(self, cls):
-            return cls is Memory
-
-        def reduce(self, obj, transfer):
-            return list, ([transfer.lend(obj, "GPU-0")],)
-
-    def lent():
-        memory = Memory()
-        return gpupool.share(memory), weakref.ref(memory)
-
-    gpupool.register_backend(Lender)
-"""
-
-
 def test_a_loan_lasts_until_its_last_holder_drops_it_or_dies(script):
-    script(
-        LENDER
-        + """
-    handles, memories = map(list, zip(*(lent() for _ in range(50))))
-    assert threading.active_count() == 2
-    read, write = os.pipe()
-    if not (pid := os.fork()):
-        del handles[1:]
-        own = lent()[1]
-        os.write(write, bytes([helpers.wait_until(lambda: own() is None)]))
-        signal.pause()
-    assert os.read(read, 1) == bytes([True])
-    handles.clear()
-    assert helpers.wait_until(lambda: not any(memory() for memory in memories[1:]))
-    assert memories[0]() is not None
-    os.kill(pid, signal.SIGKILL)
-    assert helpers.wait_until(lambda: memories[0]() is None)
-    os.waitpid(pid, 0)
-    """
-    )
+    script("""
+        import os, signal, threading, weakref, gpupool, helpers
+
+        class Memory:
+            pass
+
+        class Lender(gpupool.Backend):
+            name = "sys"
+
+            def reduces(self, cls):
+                return cls is Memory
+
+            def reduce(self, obj, transfer):
+                return list, ([transfer.lend(obj, "GPU-0")],)
+
+        def lent():
+            memory = Memory()
+            return gpupool.share(memory), weakref.ref(memory)
+
+        gpupool.register_backend(Lender)
+        handles, memories = map(list, zip(*(lent() for _ in range(50))))
+        assert threading.active_count() == 2
+        read, write = os.pipe()
+        if not (pid := os.fork()):
+            del handles[1:]
+            own = lent()[1]
+            os.write(write, bytes([helpers.wait_until(lambda: own() is None)]))
+            signal.pause()
+        assert os.read(read, 1) == bytes([True])
+        handles.clear()
+        assert helpers.wait_until(lambda: not any(memory() for memory in memories[1:]))
+        assert memories[0]() is not None
+        os.kill(pid, signal.SIGKILL)
+        assert helpers.wait_until(lambda: memories[0]() is None)
+        os.waitpid(pid, 0)
+    """)
 
 
 def test_a_share_made_in_a_worker_outlives_it_and_goes_through_queues_and_processes(pool):

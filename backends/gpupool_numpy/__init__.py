@@ -93,16 +93,13 @@ class NumpyBackend(Backend):
         import numpy
 
         order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
-        if array.nbytes < _SMALL:
-            buffer: object = bytearray(array.tobytes(order))
-        elif array.flags.forc:
-            buffer = transfer.buffer(
-                array.nbytes, lambda to: transfer.copy_bytes(to, array.ravel(order).view("u1").data)
-            )
-        else:
-            buffer = transfer.buffer(
-                array.nbytes,
-                lambda memory: numpy.copyto(numpy.ndarray(array.shape, array.dtype, memory, order=order), array),
-            )
+
+        def fill(memory: memoryview) -> None:
+            if array.flags.forc:
+                transfer.copy_bytes(memory, array.ravel(order).view("u1").data)
+            else:
+                numpy.copyto(numpy.ndarray(array.shape, array.dtype, memory, order=order), array)
+
+        buffer = bytearray(array.tobytes(order)) if array.nbytes < _SMALL else transfer.buffer(array.nbytes, fill)
         dtype = array.dtype.str if array.dtype.isbuiltin == 1 and array.dtype.char not in "qQ" else array.dtype
         return _rebuild, (buffer, dtype, array.shape, order, transfer.kind != "snapshot")

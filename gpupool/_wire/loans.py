@@ -20,14 +20,14 @@ _freeing = threading.Lock()
 
 def lend(obj: object) -> Descriptor:
     """Keep `obj` until the returned token has been closed in every process."""
-    watcher = _watcher or _start()
+    watcher = _running_watcher()
     read, token = map(Descriptor, os.pipe())
     _lent[read.fileno()] = read, obj
     watcher.register(read, select.EPOLLHUP)
     return token
 
 
-def _start() -> select.epoll:
+def _running_watcher() -> select.epoll:
     """One thread serves every loan, as starting one takes longer than copying a large tensor."""
     global _watcher
     with _starting:
