@@ -35,6 +35,12 @@ class Transfer(Protocol):
         It runs once the whole object has been pickled, by when an address taken earlier may be stale.
         """
 
+    def later(self, make: Callable[[], bytes]) -> object:
+        """Return a stand-in that unpickles as a buffer of what `make` returns, once the whole object has been pickled.
+
+        It is for what depends on all of the object's arrays, such as the handle of one allocation that holds them.
+        """
+
     def copy_bytes(self, target: memoryview, source: memoryview) -> None:
         """For a `fill`: copy a C-contiguous block of host memory, on several cores if it is large."""
 
@@ -58,7 +64,8 @@ class Transfer(Protocol):
         """Keep `obj`, which lives on `gpu`, until every receiver has dropped the returned token or died.
 
         A receiver must keep the token until its GPU has finished reading. One that cannot see `gpu`, or that
-        fails to load a snapshot, is sent a copy of the snapshot instead.
+        fails to load a snapshot, is sent a copy of the snapshot instead. If a snapshot cannot be made after this
+        call, it is made again for receivers that see no GPU.
         """
 
 

@@ -295,6 +295,33 @@ def test_where_ipc_fails_in_the_receiver_share_falls_back_on_the_host(script):
     """)
 
 
+def test_a_snapshot_may_be_finished_later_and_is_made_on_the_host_if_that_fails(script):
+    script("""
+        import gpupool, simcuda
+        class Memory:
+            pass
+        def describe():
+            if len(seen) > 3:
+                raise RuntimeError("out of memory")
+            return b"%d in all" % len(seen)
+        def opened(description, token):
+            return bytes(description)
+        class Lender(simcuda.SimBackend):
+            def reduces(self, cls):
+                return cls is Memory
+            def reduce(self, obj, transfer):
+                if transfer.kind != "snapshot" or not transfer.receiver_sees(self.gpu_id(0)):
+                    return bytes, (b"from the host",)
+                seen.append(obj)
+                return opened, (transfer.later(describe), transfer.lend(obj, self.gpu_id(0)))
+        seen = []
+        gpupool.register_backend(Lender)
+        with gpupool.Pool(1, devices=[0]) as pool:
+            for expected in b"2 in all", b"from the host":
+                assert pool.apply(gpupool.Shared.get, [gpupool.share([Memory(), Memory()])]) == [expected] * 2
+    """)
+
+
 def test_a_vector_env_has_no_more_workers_than_fit():
     gymnasium = need("gymnasium")
     from gpupool.vector import VectorEnv

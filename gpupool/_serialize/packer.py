@@ -136,7 +136,7 @@ class Packer:
         self._buffers: list[Any] = []
         self._fds: list[Descriptor] = []
         self._keep: list[object] = []
-        self._deferred: dict[int, Part] = {}
+        self._deferred: dict[int, Part | Callable[[], bytes]] = {}
         self._plain = True
         self._outer_popen: Any = None
         self._links = links
@@ -176,6 +176,8 @@ class Packer:
             self._pickler = self._new_pickler()
         try:
             self._pickler.dump(obj)
+            if self._deferred:
+                self._buffers = [Part.of(buffer()) if callable(buffer) else buffer for buffer in self._buffers]
         except BaseException:
             self._reset()
             self._pickler, self._failed = None, self._pickler if self.extents is not None else None
@@ -343,10 +345,14 @@ class Packer:
         return self._attach(descriptors.copy_of(fd)).index
 
     def buffer(self, nbytes: int, fill: Callable[[memoryview], object]) -> object:
-        if nbytes < _IN_BAND:
-            return Part(nbytes, fill).to_bytes()
+        return Part(nbytes, fill).to_bytes() if nbytes < _IN_BAND else self._defer(Part(nbytes, fill))
+
+    def later(self, make: Callable[[], bytes]) -> object:
+        return self._defer(make)
+
+    def _defer(self, contents: Part | Callable[[], bytes]) -> object:
         stand_in = pickle.PickleBuffer(bytearray(1))
-        self._deferred[id(stand_in)] = Part(nbytes, fill)
+        self._deferred[id(stand_in)] = contents
         self.memo[stand_in] = None  # so that its id is not used again
         return stand_in
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from gpupool import _identity
 from gpupool._devices import inventory
+from gpupool._errors import SerializationError
 from gpupool._ipc.descriptors import Descriptor
 from gpupool._serialize import bundles, script
 from gpupool._serialize.bundles import Bundle
@@ -184,4 +185,11 @@ def share(obj: T) -> Shared[T]:
     """Store a snapshot of `obj` once. The handle travels at almost no cost, and `get` gives the object."""
     # CUDA IPC needs the producer alive, which a worker cannot promise.
     packer = Packer(kind="snapshot", receiver_gpus=() if _identity.this.depth else None)
-    return Shared(_store(os.urandom(12).hex(), obj, packer))
+    shared_id = os.urandom(12).hex()
+    try:
+        return Shared(_store(shared_id, obj, packer))
+    except SerializationError:
+        if not packer.lent_gpus:
+            raise
+    # The GPU may have no room for a second copy, or an allocator that cannot share.
+    return Shared(_store(shared_id, obj, Packer(kind="snapshot", receiver_gpus=())))
