@@ -133,6 +133,30 @@ def test_tasks_get_copies_and_processes_and_queues_get_the_same_memory(run):
     assert "Traceback" not in done.stderr
 
 
+def test_the_arguments_of_a_process_outlive_their_tensor_and_are_freed_however_it_ends(run):
+    done = run("""
+        def child(tensor, pipe, end):
+            pipe.recv()
+            pipe.send(tensor.sum().item())
+            end()
+        def is_freed():
+            torch.cuda.ipc_collect()
+            return torch.cuda.memory_allocated() == 0
+        for end in int, sys.exit, lambda: os.kill(os.getpid(), 9):
+            tensor, (ours, theirs) = torch.ones(1 << 22, device="cuda"), gpupool.Pipe()
+            process = gpupool.Process(target=child, args=(tensor, theirs, end))
+            process.start()
+            tensor.untyped_storage().resize_(0)
+            del tensor
+            assert not is_freed() and not torch.zeros(1 << 22, device="cuda").any()
+            ours.send(None)
+            assert ours.recv() == 1 << 22
+            process.join()
+            assert helpers.wait_until(is_freed, 5)
+    """)
+    assert done.stderr == ""
+
+
 def test_share_uses_ipc_survives_a_death_and_is_freed(run):
     done = run("""
         source = torch.ones(1 << 26, device="cuda")
@@ -168,6 +192,44 @@ def test_a_snapshot_has_the_layout_and_ties_of_its_source(run):
         with gpupool.Pool(1, backend="torch") as pool:
             shared = pool.apply(lambda handle: look(*handle.get()), [gpupool.share((views, emptied))])
             assert shared == pool.apply(look, (views, emptied)) == look(views, emptied)
+    """)
+
+
+def test_a_state_dict_is_one_allocation_whose_tensors_are_still_separate(run):
+    done = run("""
+        import io
+        layers = [torch.nn.Sequential(torch.nn.Linear(n, n + 1), torch.nn.BatchNorm1d(n + 1)) for n in range(1, 40)]
+        state = torch.nn.Sequential(*layers).cuda().state_dict()
+        before = torch.cuda.memory_stats()["allocation.all.current"]
+        handle = gpupool.share(state)
+        assert torch.cuda.memory_stats()["allocation.all.current"] == before + 1
+        def look(state):
+            assert all(t.data_ptr() % 512 == 0 and t.untyped_storage().nbytes() == t.nbytes for t in state.values())
+            torch.save(state, saved := io.BytesIO())
+            return {name: t.tolist() for name, t in torch.load(io.BytesIO(saved.getvalue())).items()}
+        def check(tensor, expected):
+            sys.exit(tensor.tolist() != expected or torch.cuda.memory_allocated() != 0)
+        def pass_on(handle):
+            tensor = handle.get()["7.0.weight"]
+            child = gpupool.Process(target=check, args=(tensor, tensor.tolist()))
+            child.start()
+            child.join()
+            return child.exitcode
+        with gpupool.Pool(1, backend="torch") as pool:
+            assert pool.apply(lambda: look(handle.get())) == look(handle.get()) == look(state)
+            assert pool.apply(pass_on, [handle]) == pass_on(handle) == 0
+    """)
+    assert done.stderr == ""
+
+
+def test_share_goes_through_the_host_if_the_gpu_has_no_room_for_a_second_copy(run):
+    run("""
+        torch.cuda.set_per_process_memory_fraction((96 << 20) / torch.cuda.get_device_properties(0).total_memory)
+        tensors = [torch.full((8 << 20,), n, dtype=torch.float32, device="cuda") for n in (1, 2)]
+        handle = gpupool.share(tensors)
+        assert torch.cuda.memory_allocated() == 64 << 20
+        with gpupool.Pool(1, backend="torch") as pool:
+            assert pool.apply(lambda: [(t.is_cuda, t[-1].item()) for t in handle.get()]) == [(True, 1), (True, 2)]
     """)
 
 

@@ -1,14 +1,14 @@
 """Giving another process the same GPU memory, through CUDA IPC.
 
-The memory must outlive every receiver. For an ordinary link, torch counts the one receiver. For a snapshot or a
-forwarded link there may be many, and gpupool's loan does the counting.
+The memory must outlive every receiver. Through a queue, torch counts the one receiver. A snapshot may have many, and a
+Process holds its arguments until it ends, too late to tell torch. For those, gpupool's loan does the counting.
 """
 
 from __future__ import annotations
 
 import os
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -17,6 +17,7 @@ from gpupool_torch import private
 
 _NO_COUNTER = b"/gpupool_uncounted"
 _ORIGIN, _LOAN = "_gpupool_origin", "_gpupool_loan"  # attributes of a storage that was opened here
+_PLACE = "_gpupool_place"  # and of one that is part of another
 
 _own: weakref.WeakValueDictionary[bytes, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
@@ -28,6 +29,8 @@ class Link(NamedTuple):
     name: bytes
     """How the owner finds its own storage: CUDA cannot open a handle in the process that made it."""
     loan: object = None
+    span: tuple[int, int] | None = None
+    """The bytes that are meant, if not all."""
 
 
 def _register(storage: torch.UntypedStorage) -> bytes:
@@ -36,40 +39,60 @@ def _register(storage: torch.UntypedStorage) -> bytes:
     return name
 
 
-def _uncounted(handle: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The handle without torch's counter and event, for a sender that waits for its GPU itself."""
-    memory, size, offset, _, _, event, _ = handle
-    return memory, size, offset, _NO_COUNTER, 0, event, False
+def _alias(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """For making a snapshot's handle. torch warns at exit if a storage that it made one for is still alive."""
+    return cast(torch.UntypedStorage, storage[:])
+
+
+def _uncounted(handle: tuple[Any, ...], *, keeps_event: bool = False) -> tuple[Any, ...]:
+    """The handle without torch's counter. Without its event too, the sender must wait for its GPU itself."""
+    memory, size, offset, _, _, event, has_event = handle
+    return memory, size, offset, _NO_COUNTER, 0, event, has_event and keeps_event
+
+
+class _Count:
+    """Stands for the one receiver that torch keeps a handle's memory for, even if its storage is resized or dropped."""
+
+    def __init__(self, handle: tuple[Any, ...]) -> None:
+        self._handle, self._pid = handle, os.getpid()
+
+    def __del__(self) -> None:
+        try:
+            if os.getpid() == self._pid:
+                private.release_ipc_counter(self._handle)
+        except Exception:  # Python is shutting down
+            return
 
 
 def link(storage: torch.UntypedStorage, gpu: str, transfer: Transfer) -> Link:
     """Raises RuntimeError if this storage cannot be shared."""
+    storage, span = vars(storage).get(_PLACE, (storage, None))
     origin: Link | None = vars(storage).get(_ORIGIN)
     if origin is None:
-        return Link(gpu, private.make_ipc_handle(storage), _register(storage))
+        handle, loan = private.make_ipc_handle(_alias(storage) if span else storage), None
+        if transfer.inherited:
+            loan, handle = transfer.lend(_Count(handle), gpu), _uncounted(handle, keeps_event=True)
+        return Link(gpu, handle, _register(storage), loan, span)
     # This process keeps the memory for the receiver, so it must be the last to end, as a Process's parent is.
     if not transfer.inherited:
         raise RuntimeError("it came from another process, and only a Process's arguments can pass it on")
     torch.cuda.synchronize(storage.device)
-    return origin._replace(handle=_uncounted(origin.handle), loan=transfer.lend(storage, gpu))
+    return origin._replace(handle=_uncounted(origin.handle), loan=transfer.lend(storage, gpu), span=span)
 
 
-def lend_snapshot(dense: torch.Tensor, gpu: str, transfer: Transfer) -> Link:
-    """Raises RuntimeError if there is no room for a second copy, or if it cannot be shared."""
-    snapshot = torch.empty_like(dense)  # with the same layout, as it is dense
-    storage = snapshot.untyped_storage()
-    if snapshot.untyped_storage() is not storage:
-        raise RuntimeError("this torch forgets a storage's attributes, so a receiver could not keep its loan")
-    handle = private.make_ipc_handle(storage)
-    if handle[0] is None:
-        raise RuntimeError("an empty storage has no handle")
-    try:
-        snapshot.copy_(dense)  # only now, as making a handle waits for the GPU
-    finally:  # torch's count of receivers expects just one, and leaks if that one is killed
-        private.release_ipc_counter(handle)
-    result = Link(gpu, _uncounted(handle), _register(storage), transfer.lend(storage, gpu))
-    torch.cuda.synchronize(dense.device)  # last, so that the copy runs meanwhile
-    return result
+def link_snapshot(storage: torch.UntypedStorage, gpu: str) -> Link:
+    """For a new storage that the caller lends, and then waits for. Raises RuntimeError if it cannot be shared."""
+    handle = private.make_ipc_handle(alias := _alias(storage))
+    private.release_ipc_counter(handle)  # torch's count of receivers expects just one, and leaks if that one is killed
+    del alias  # only now, or torch would hold it back for that receiver
+    return Link(gpu, _uncounted(handle), _register(storage))
+
+
+def part_of(whole: torch.UntypedStorage, start: int, stop: int) -> torch.UntypedStorage:
+    """A storage over some of another's bytes. CUDA shares only whole allocations, so it remembers which."""
+    part = cast(torch.UntypedStorage, whole[start:stop])
+    vars(part)[_PLACE] = whole, (start, stop)
+    return part
 
 
 class _Borrowed:
@@ -98,4 +121,5 @@ def open_link(link: Link, index: int | None) -> torch.UntypedStorage | None:
     finally:
         if opened is None and link.loan is None:
             private.release_ipc_counter(link.handle)
-    return own if opened is None else opened
+    storage = own if opened is None else opened
+    return part_of(storage, *link.span) if storage is not None and link.span else storage

@@ -19,6 +19,7 @@ from torch.multiprocessing import reductions
 from gpupool import Backend, DeviceError, Transfer
 from gpupool_torch import batches, ipc, private
 from gpupool_torch.notices import warn_once
+from gpupool_torch.snapshots import Snapshot
 
 _RESIZABLE = 1 << 18  # up to this size a tensor gets ordinary storage, which `resize_` and `out=` can grow
 _IN_WSL = os.path.exists("/dev/dxg")  # where a CUDA IPC handle can be made, and may then fail to open
@@ -31,26 +32,31 @@ if torch.__version__ < "2.3":  # it compares as a version, not as text
 
 
 def reduce(obj: Any, transfer: Transfer) -> Any:
+    if isinstance(obj, torch.Tensor):
+        return _reduce_tensor(obj, transfer)
     if isinstance(obj, torch.Generator):
         return (getattr, (torch, "default_generator")) if obj is torch.default_generator else NotImplemented
     if isinstance(obj, torch.TypedStorage):
         return private.typed, (private.untyped(obj), obj.dtype)
-    if isinstance(obj, torch.UntypedStorage):
-        return _reduce_storage(obj, transfer)
-    cls = type(obj)
+    return _reduce_storage(obj, transfer)
+
+
+def _reduce_tensor(obj: torch.Tensor, transfer: Transfer) -> Any:
     if private.has_gradient_hooks(obj):
         warn_once(
             "a tensor's gradient hooks do not cross to another process. Register them there, in an initializer or in "
             "the task."
         )
-    if cls is not torch.Tensor:  # torch rebuilds a subclass or a Parameter around a plain tensor or a storage
+    if type(obj) is not torch.Tensor:  # torch rebuilds a subclass or a Parameter around a plain tensor or a storage
         return NotImplemented
     if obj.layout is not torch.strided:
         return _rebuild_sparse, obj.__reduce_ex__(5)
-    if obj.device.type not in ("cpu", "cuda") or obj.is_quantized or obj.is_nested:
+    if not (obj.is_cpu or obj.is_cuda) or obj.is_quantized or obj.is_nested:
         return NotImplemented
     with private.without_overrides():
-        tensor = obj.detach().resolve_conj().resolve_neg()
+        tensor = obj.detach()
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
         if private.is_zero_tensor(tensor):
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         storage, offset = tensor.untyped_storage(), tensor.storage_offset()
@@ -108,11 +114,11 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def is_linked(storage: torch.UntypedStorage, transfer: Transfer) -> bool:
     """Whether the receiver gets the very same memory."""
-    if storage.device.type == "cuda":
-        return transfer.kind == "link" and transfer.receiver_sees(_gpu_of(storage)) is not False
-    if storage.device.type != "cpu" or transfer.kind == "snapshot":
+    if transfer.kind == "snapshot":
         return False
-    return _torch_shares(storage) or _shared_file(storage, transfer) is not None
+    if (place := storage.device.type) == "cuda":
+        return transfer.kind == "link" and transfer.receiver_sees(_gpu_of(storage, transfer)) is not False
+    return place == "cpu" and (_torch_shares(storage) or _shared_file(storage, transfer) is not None)
 
 
 def _torch_shares(storage: torch.UntypedStorage) -> bool:
@@ -134,8 +140,10 @@ def _shared_file(storage: torch.UntypedStorage, transfer: Transfer) -> tuple[obj
     return place
 
 
-def _gpu_of(data: Any) -> str:
-    return Backend.gpu_id(data.device.index)
+def _gpu_of(data: Any, transfer: Transfer) -> str:
+    if (key := ("torch", data.device)) not in transfer.memo:  # asking takes longer than pickling a tensor
+        transfer.memo[key] = Backend.gpu_id(data.device.index)
+    return cast(str, transfer.memo[key])
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -162,7 +170,7 @@ def _reduce_storage(storage: torch.UntypedStorage, transfer: Transfer) -> Any:
         fd, size = private.share_fd(storage)
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_fd, (torch.UntypedStorage, DupFd(fd), size)
-    gpu = _gpu_of(storage)
+    gpu = _gpu_of(storage, transfer)
     try:
         link = ipc.link(storage, gpu, transfer)
     except RuntimeError as error:
@@ -202,18 +210,23 @@ class _Elements:
     @classmethod
     def of(cls, dense: torch.Tensor, transfer: Transfer) -> _Elements:
         key = "torch", dense.device, dense.data_ptr(), dense.nbytes
-        if key not in transfer.memo or not dense.nbytes:
-            transfer.memo[key] = cls(dense, transfer)
-        return cast(_Elements, transfer.memo[key])
+        known: _Elements | None = transfer.memo.get(key)
+        if known is None or not dense.nbytes:
+            known = transfer.memo[key] = cls(dense, transfer)
+        return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         dense, transfer = self._dense, self._transfer
-        gpu = _gpu_of(dense) if dense.is_cuda else None
-        if gpu is not None and transfer.kind == "snapshot" and transfer.receiver_sees(gpu) is not False:
-            try:
-                return _open_link, (ipc.lend_snapshot(dense, gpu, transfer), None)
-            except RuntimeError:  # no room for a second copy, or an allocator that cannot share
-                pass
+        gpu = _gpu_of(dense, transfer) if dense.is_cuda else None
+        if (
+            gpu is not None
+            and transfer.kind == "snapshot"
+            and dense.nbytes
+            and transfer.receiver_sees(gpu) is not False
+        ):
+            if (snapshot := transfer.memo.get(("torch", gpu))) is None:
+                snapshot = transfer.memo["torch", gpu] = Snapshot(dense.device, gpu, transfer)
+            return snapshot.add(dense)
         return from_host, (_host_buffer(dense, transfer), gpu)
 
 
