@@ -148,11 +148,10 @@ class TorchBackend(Backend):
     def check_health(self) -> None:
         cuda = sys.modules["torch"].cuda
         if cuda.is_initialized():
-            from gpupool_torch import private
-
+            private = _module("private")
             for index in range(len(cuda.default_generators)):
                 if private.has_cuda_context(index):
-                    cuda.synchronize(index)
+                    private.synchronize(index)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         import torch
@@ -176,15 +175,15 @@ class TorchBackend(Backend):
         return issubclass(cls, getattr(sys.modules["torch"], "Tensor", ()))
 
     def to_host(self, array: Any) -> tuple[str, tuple[int, ...], memoryview | bytes] | None:
-        return _batches().to_host(array)  # type: ignore[no-any-return]
+        return _module("batches").to_host(array)  # type: ignore[no-any-return]
 
     def from_host(
         self, dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], object], gpu: int | None
     ) -> Any:
-        return _batches().from_host(dtype, shape, fill, gpu)
+        return _module("batches").from_host(dtype, shape, fill, gpu)
 
     def prepare_model(self, func: Any, gpu: int | None) -> Any:
-        return _batches().prepare_model(func, self.device(gpu))
+        return _module("batches").prepare_model(func, self.device(gpu))
 
     def inference(self) -> Any:
         return sys.modules["torch"].no_grad()  # under inference_mode, `func` could not turn gradients back on
@@ -199,23 +198,15 @@ class TorchBackend(Backend):
 
     def reduce(self, obj: Any, transfer: Transfer) -> Any:
         if isinstance(obj, sys.modules["torch"].nn.Module):
-            from gpupool_torch import parametrized
-
-            return parametrized.reduce(obj)
-        from gpupool_torch import tensors
-
-        return tensors.reduce(obj, transfer)
+            return _module("parametrized").reduce(obj)
+        return _module("tensors").reduce(obj, transfer)
 
 
 @functools.cache
-def _batches() -> Any:
-    """The module imports torch, and an import statement for each of a service's calls would take a microsecond."""
-    from gpupool_torch import batches
-
-    return batches
+def _module(name: str) -> Any:
+    """These modules import torch, and an import statement for each tensor would take a microsecond."""
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def _when_cuda_starts(action: Any) -> None:
-    from gpupool_torch import private
-
-    private.when_cuda_starts(action)  # a worker that never asks for CUDA must not get a context
+    _module("private").when_cuda_starts(action)  # a worker that never asks for CUDA must not get a context

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_STAGED_BY_DRIVER = 1 << 16  # CUDA takes a copy of this many bytes at once, for less than page-locked memory costs
 
 
 class _Memory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
@@ -44,7 +47,8 @@ def from_host(dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], o
     if not isinstance(kind := vars(torch).get(dtype), torch.dtype):
         return None
     # torch keeps page-locked memory for reuse, and holds each block back until its copy has finished.
-    host = torch.empty(shape, dtype=kind, device="cpu", pin_memory=gpu is not None)
+    pins = gpu is not None and math.prod(shape) * kind.itemsize > _STAGED_BY_DRIVER
+    host = torch.empty(shape, dtype=kind, device="cpu", pin_memory=pins)
     fill(memory_of(host))
     return host if gpu is None else host.cuda(gpu, non_blocking=True)
 

@@ -18,6 +18,14 @@ def has_cuda_context(index: int) -> bool:
     return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
 
 
+def synchronize(index: int) -> None:
+    """Once CUDA has started. The public function spends most of its time choosing a device, even the current one."""
+    if index == torch._C._cuda_getDevice():
+        torch._C._cuda_synchronize()
+    else:
+        torch.cuda.synchronize(index)
+
+
 def when_cuda_starts(action: Callable[[], object]) -> None:
     """Run `action` now if CUDA has started, and otherwise when it does."""
     torch.cuda._lazy_call(action)
