@@ -11,7 +11,9 @@ import itertools
 import os
 import pickle
 import select
+import time
 from collections.abc import Iterator
+from threading import current_thread, main_thread
 from typing import Any
 
 from gpupool._errors import Error, SerializationError
@@ -153,10 +155,14 @@ class Caller:
     def complete(self, call: Call) -> None:
         """Send the only call that is under way, and wait for its answer."""
         self.send([call])
-        if len(self._connections) == 1:  # the usual case needs none of `receive`'s choosing
-            [connection] = self._connections.values()
-            while not (call.is_done or connection.is_backlogged or connection.channel.closed):
-                self._read(connection, block=True)
+        connection = next(each for each in self._connections.values() if call.number in each.calls)
+        seconds = loads.seconds_to_poll(self._loads[connection.index])
+        # One thread at most polls, as several would fight over the GIL.
+        polls_until = time.monotonic() + seconds if seconds and current_thread() is main_thread() else 0.0
+        while not (call.is_done or connection.is_backlogged or connection.channel.closed):
+            if polls := time.monotonic() < polls_until:
+                os.sched_yield()
+            self._read(connection, block=not polls)
         while not call.is_done:
             self.receive()
 

@@ -12,9 +12,12 @@ from gpupool._shm import segments
 
 IS_READY, IS_BUSY, SINCE, WAITING, BATCH_SECONDS, BATCH_SIZE, STARTED_AT, BUSY_SECONDS, BATCHES, ITEMS = range(10)
 """A replica's row. SINCE is when IS_BUSY last changed, and the two after WAITING are moving averages."""
+SPARE_CORES = 10
+"""How many cores callers may use to poll for this replica's answers."""
 _ROW = 16
 _NOT_READY = 1e9
 _LEAST_SECONDS = 1e-4  # for a batch, so that calls are spread before any has been timed
+_SHORT_BATCH_SECONDS = 1e-3
 _WEIGHT = 0.25
 
 
@@ -27,10 +30,10 @@ def rows(page: Descriptor, replicas: int) -> list[memoryview[float]]:
     return [words[start : start + _ROW] for start in range(0, len(words), _ROW)]
 
 
-def reset(row: memoryview[float]) -> None:
+def reset(row: memoryview[float], spare_cores: float) -> None:
     """For a new replica, before its first batch. The supervisor sets IS_READY."""
     row[IS_BUSY] = row[BATCH_SECONDS] = row[BATCH_SIZE] = 0.0
-    row[SINCE] = time.monotonic()
+    row[SINCE], row[SPARE_CORES] = time.monotonic(), spare_cores
     row[STARTED_AT] = row[STARTED_AT] or row[SINCE]
 
 
@@ -47,6 +50,13 @@ def end_batch(row: memoryview[float]) -> None:
     row[BATCHES] += 1
     row[ITEMS] += size
     row[SINCE], row[IS_BUSY] = now, 0.0
+
+
+def seconds_to_poll(row: memoryview[float]) -> float:
+    """How long a caller should poll before it sleeps. Waking takes a fair share of a short batch's time."""
+    if 0 < row[BATCH_SECONDS] < _SHORT_BATCH_SECONDS and 2 * (row[BATCH_SIZE] + row[WAITING]) <= row[SPARE_CORES]:
+        return 2 * _SHORT_BATCH_SECONDS
+    return 0.0
 
 
 def _seconds_to_answer(row: memoryview[float], now: float) -> float:

@@ -77,8 +77,10 @@ def main(
     _Replica(runtime, settings, functools.partial(initializer, *initargs) if initializer else None, collate).serve()
 
 
-def _has_spare_cores() -> bool:
-    return min(len(os.sched_getaffinity(0)), cores.cgroup_quota()) >= 4 * _identity.this.count
+def _spare_cores() -> float:
+    """This replica's share of the cores, or 0 if that is too few to spend any on polling."""
+    share = min(len(os.sched_getaffinity(0)), cores.cgroup_quota()) / _identity.this.count
+    return share if share >= 4 else 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,8 +115,9 @@ class _Replica(Handler):
         self._model = Model(bundle, self._collate, self._settings.serializer)
         self.runtime.results = layouts.FailurePacker(self._settings.serializer)
         self.watch(self._inlet.fileno(), self._accept)
-        self._may_spin = self._model.gpu is not None and _has_spare_cores()
-        loads.reset(self._load)
+        spare_cores = 0 if self._model.gpu is None else _spare_cores()
+        self._may_spin = spare_cores > 0
+        loads.reset(self._load, 0 if self._settings.max_wait else spare_cores)
 
     def handle(self, kind: int, message: Any) -> None:
         self.set_deadline(self._settings.timeout and self._settings.timeout + LOAD_SECONDS)

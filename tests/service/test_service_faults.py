@@ -5,6 +5,7 @@ import itertools
 import os
 import pathlib
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import simcuda
 from helpers import is_running, note, notes, wait_until
 
 import gpupool
+from gpupool._service import loads
 
 ONE_BATCH = {"max_batch": 8, "max_wait": 0.2}
 
@@ -452,3 +454,34 @@ def test_an_exit_has_its_code_and_a_timeout_its_stack():
         died, late = (service.submit(n).exception() for n in (1, 0))
     assert isinstance(died, gpupool.WorkerDiedError) and died.exitcode == 3 and died.pid
     assert isinstance(late, gpupool.TaskTimeoutError) and "in misbehave" in late.stack
+
+
+def test_a_caller_that_polls_gives_up_on_a_long_batch_and_notices_a_death(monkeypatch):
+    monkeypatch.setattr(loads, "seconds_to_poll", lambda row: 0.05)
+    with gpupool.Service(lambda batch: faults.die("segfault") if batch[0] < 0 else [time.sleep(batch[0])]) as service:
+        assert service(0.0) is None
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        assert service(0.3) is None
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before  # it slept
+        monkeypatch.setattr(loads, "seconds_to_poll", lambda row: 1000.0)
+        with pytest.raises(gpupool.WorkerDiedError):
+            service(-1.0)
+        assert service(0.0) is None
+
+
+@pytest.mark.parametrize(
+    ("seconds", "size", "waiting", "cores", "polls"),
+    [
+        (4e-4, 1, 1, 4, True),
+        (4e-4, 1, 1, 0, False),
+        (4e-3, 1, 1, 16, False),
+        (4e-4, 8, 1, 16, False),
+        (4e-4, 1, 30, 16, False),
+    ],
+)
+def test_callers_poll_only_for_short_batches_and_with_cores_to_spare(seconds, size, waiting, cores, polls):
+    [row] = loads.rows(loads.new_page(1), 1)
+    loads.reset(row, cores)
+    assert not loads.seconds_to_poll(row)
+    row[loads.BATCH_SECONDS], row[loads.BATCH_SIZE], row[loads.WAITING] = seconds, size, waiting
+    assert bool(loads.seconds_to_poll(row)) == polls
