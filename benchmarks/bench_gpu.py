@@ -24,6 +24,8 @@ def tensor_rows(quick: bool, device: str) -> Iterator[Row]:
         values = {name: times[way] for name, way in ways.items() if way in times}
         if "gpupool" in values:
             yield Row(f"{size} MiB CUDA tensor {how}", "s", values)
+    values = {"gpupool": times["state share"], ipc: times["state ipc"]}
+    yield Row("ResNet-50's state dict through a new share()", "s", values)
 
 
 def startup_rows(quick: bool, device: str) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Send one tensor to one worker in several ways, and print the median time of each.
+"""Send one tensor, and ResNet-50's state dict, to one worker in several ways, and print the median time of each.
 
 Usage: send_tensor.py MEBIBYTES cpu|cuda
 """
@@ -12,11 +12,13 @@ import traceback
 
 import torch
 import torch.multiprocessing
+import torchvision
 
 import gpupool
 
 
-def read(tensor):
+def read(sent):
+    tensor = sent["fc.bias"] if isinstance(sent, dict) else sent
     return tensor[-1].item(), tensor.device.type
 
 
@@ -43,7 +45,8 @@ def main(mebibytes, device):
     with torch.multiprocessing.get_context("spawn").Pool(1) as peer, gpupool.Pool(1, backend="torch") as pool:
         tensor = torch.rand(mebibytes << 18, device=device)
         host, target = torch.zeros_like(tensor, device="cpu"), torch.zeros_like(tensor)
-        kept = []
+        kept, state = [], torchvision.models.resnet50().to(device).state_dict()
+        state["fc.bias"][-1] = tensor[-1]
 
         def send_kept_handle():
             if not kept:
@@ -58,9 +61,12 @@ def main(mebibytes, device):
             "clone": (lambda: peer.apply(read, [tensor.clone()]), 21),
             "share": (lambda: pool.apply(read_shared, [gpupool.share(tensor)]), 21),
             "handle": (send_kept_handle, 21),
+            "state ipc": (lambda: peer.apply(read, [state]), 9),
+            "state share": (lambda: pool.apply(read_shared, [gpupool.share(state)]), 9),
         }
         turns = {}
-        for name in "copy", "pickle", "bare", *["ipc", "clone", "share", "handle"] * 9:  # the quick ones take turns
+        quick, states = ["ipc", "clone", "share", "handle"] * 9, ["state ipc", "state share"] * 3  # these take turns
+        for name in "copy", "pickle", "bare", *quick, *states:
             work, calls = ways[name]
             try:
                 seconds = median_time(work, read(tensor), calls)

@@ -69,14 +69,12 @@ def images_per_second():
         torch.no_grad(),
     ):
         model.to(device).eval()
-        loader = DataLoader(
-            photos, batch_size, num_workers=workers, persistent_workers=True, pin_memory=device == "cuda"
-        )
+        loader = DataLoader(photos, batch_size, num_workers=workers, persistent_workers=True, to_device=device)
         parts = [range(start, start + share) for start in range(0, len(photos), share)]
         ready = torch.from_numpy(numpy.stack([photos[n] for n in range(batch_size)])).to(device)
         contenders = {
             "gpupool": lambda: pool.map(lambda part: service.map(photos[n] for n in part), parts),
-            "a loop over the loader": lambda: torch.cat([model(x.to(device, non_blocking=True)) for x in loader]).cpu(),
+            "a loop over the loader": lambda: torch.cat([model(images) for images in loader]).cpu(),
             "(the model alone)": lambda: [model(ready) for _ in range(workers * batches)],
         }
         rates = {name: len(photos) / seconds for name, seconds in medians(contenders, rounds).items()}
