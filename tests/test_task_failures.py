@@ -341,3 +341,33 @@ def test_a_stopped_worker_does_not_hold_up_terminate(pool):
     pool.terminate()
     with pytest.raises(gpupool.Error, match="terminated"):
         pending.get(30)
+
+
+@pytest.mark.parametrize(
+    ("call", "stage"),
+    [
+        ("pool.map(identity, [Item()], return_exceptions=True)", "__getstate__"),
+        ("pool.apply(identity, [Item()])", "__getstate__"),
+        ("service.map([Item()], return_exceptions=True)", "__getstate__"),
+        ("service.map([Item()], return_exceptions=True)", "__setstate__"),
+    ],
+)
+def test_a_signal_handlers_exception_is_not_blamed_on_an_item(script, call, stage):
+    script(f"""
+        import os, signal, gpupool, pytest
+        PARENT, identity = os.getpid(), lambda value: value
+        def alarm(signum, frame):
+            raise TimeoutError
+        class Item:
+            def __init__(self):
+                self.value = 1
+            def {stage}(self, *state):
+                vars(self).update(*state)
+                if os.getpid() == PARENT:
+                    signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, alarm)
+        with gpupool.Pool(1) as pool, gpupool.Service(identity) as service:
+            with pytest.raises(TimeoutError):
+                {call}
+            assert pool.map(identity, [1]) == service.map([1]) == [1]
+    """)

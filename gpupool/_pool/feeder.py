@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from gpupool._interrupts import reraise_interrupt
 from gpupool._pool import flat
 from gpupool._pool.driver import Driver
 from gpupool._pool.inline import COPIERS, SCALARS
@@ -81,7 +82,8 @@ class Feeder:
             return
         try:
             together = self._copiers.pack(values)
-        except Exception:  # the item that is to blame fails by itself below
+        except Exception as error:  # the item that is to blame fails by itself below
+            reraise_interrupt(error)
             together = None
         if together:
             call.note_item_size(together.item_size)

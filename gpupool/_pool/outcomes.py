@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._errors import Error, as_death, describe
+from gpupool._interrupts import reraise_interrupt
 from gpupool._pool.calls import Call, Failed
 from gpupool._pool.inline import ATOMS
 from gpupool._pool.protocol import PACKED
@@ -41,7 +42,7 @@ def decode(
                     outcomes[position] = open_any(outcome)
                 continue
             except BaseException as cause:
-                failures.reraise_interrupt(cause)
+                reraise_interrupt(cause)
                 error = failures.load_error("The task's result", cause)
         if not isinstance(error, Exception) and not passes_exits:
             advice = "Return, or raise an Exception, instead."

@@ -11,10 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gpupool._errors import SerializationError, describe, serialization_error
+from gpupool._interrupts import reraise_interrupt
 from gpupool._serialize.packer import Packer
 
 _SEARCH_SECONDS = 2.0
 _MEANT_TO_BE_SHARED = {f"multiprocessing.{name}" for name in ("synchronize", "sharedctypes", "queues")}
+_ADVICE: dict[type, str] = {
+    types.GeneratorType: "Make it a list, or create it in the process that uses it (in an initializer, say).",
+    types.CoroutineType: "An `async def` function cannot be a task: call it through asyncio.run in a plain function.",
+}
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
@@ -86,9 +91,12 @@ def explain(
     """Turn a failure to pickle `roots`, given by name, into an error that says where and what to do."""
     if isinstance(error, SerializationError):
         return error
+    reraise_interrupt(error)
     path, culprit = find(roots, like)
     message = f"Cannot send {path}, of type {type(culprit).__qualname__}, to another process ({describe(error)})."
-    if type(culprit).__module__ not in _MEANT_TO_BE_SHARED:  # for those, the cause gives the fix
+    if type(culprit) in _ADVICE:
+        message += f"\n{_ADVICE[type(culprit)]}"
+    elif type(culprit).__module__ not in _MEANT_TO_BE_SHARED:  # for those, the cause gives the fix
         message += "\nCreate it in the process that uses it (in an initializer, say), or leave it out in __getstate__."
     return serialization_error(message, error, also, path=path, exc=repr(error), value=path)
 

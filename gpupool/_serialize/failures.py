@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import threading
 import traceback
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpupool._devices import exclusive
 from gpupool._errors import SerializationError, describe, serialization_error
+from gpupool._interrupts import reraise_interrupt
 from gpupool._serialize.bundles import Bundle, ResultPacker, open_any
 from gpupool._serialize.payload import Packed
 
@@ -81,12 +81,6 @@ def _relink(chain: list[tuple[BaseException, Any]]) -> BaseException:
         object.__setattr__(error, "__cause__", cause)
         cause = error
     return chain[0][0]
-
-
-def reraise_interrupt(error: BaseException) -> None:
-    """On the main thread, this comes from Ctrl-C or a signal handler, and not from what was being loaded."""
-    if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
-        raise error
 
 
 def annotate(error: BaseException, **attributes: object) -> BaseException:

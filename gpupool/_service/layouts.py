@@ -17,6 +17,7 @@ from typing import Any
 from gpupool import _registry
 from gpupool._backend import Backend
 from gpupool._errors import serialization_error
+from gpupool._interrupts import reraise_interrupt
 from gpupool._options import is_installed
 from gpupool._serialize import bundles, failures
 from gpupool._serialize.bundles import ResultPacker
@@ -57,6 +58,10 @@ def _with_length(data: bytes) -> bytes:
 @functools.lru_cache(64)
 def _pickled_class(cls: type, serializer: str) -> bytes:
     return _with_length(bundles.dumps(cls, serializer, "copy"))
+
+
+def _is_struct_of_arrays(obj: tuple[Any, ...]) -> bool:
+    return hasattr(obj, "n_sequence_fields") and any(map(_backend_of, map(type, obj)))
 
 
 @functools.lru_cache(64)
@@ -102,7 +107,7 @@ class Flattener:
             parts.append(_with_length(pickle.dumps(obj, 5)))
             return OBJECT, "list"
         is_container = cls in (dict, tuple) or (isinstance(obj, Mapping) if self._for_stacking else cls is list)
-        if is_container or (isinstance(obj, tuple) and hasattr(cls, "_fields")):
+        if is_container or (isinstance(obj, tuple) and (hasattr(cls, "_fields") or _is_struct_of_arrays(obj))):
             kind, label, children = self._open(obj, parts)
             return kind, label, tuple([self.flatten(child, parts) for child in children])
         parts.append(self._pickle(obj))
@@ -187,6 +192,7 @@ def _load(data: memoryview | bytes) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
+        reraise_interrupt(error)
         raise failures.load_error("A service's item or result", error) from error
 
 

@@ -9,6 +9,7 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from gpupool._errors import BatchTimeoutError as BatchTimeoutError  # stored pickles name it here
+from gpupool._interrupts import reraise_interrupt
 from gpupool._serialize import failures
 from gpupool._serialize.bundles import open_any
 from gpupool.data._cursor import Mark
@@ -23,6 +24,7 @@ def _open(packed: Any, finish: Finish | None = None) -> tuple[Any, BaseException
     try:
         batch = open_any(packed)
     except Exception as cause:
+        reraise_interrupt(cause)
         return None, failures.load_error("The batch", cause)
     try:
         return batch if finish is None else finish(batch), None

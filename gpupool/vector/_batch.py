@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupool._interrupts import reraise_interrupt
 from gpupool._ordering import fence
 from gpupool._serialize import failures
 from gpupool._serialize.bundles import Pickled, open_any
@@ -28,6 +29,7 @@ def _load(packed: Any) -> Any:
     try:
         return open_any(packed)
     except Exception as error:
+        reraise_interrupt(error)
         raise failures.load_error("What an env returned", error) from error
 
 

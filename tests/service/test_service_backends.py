@@ -180,3 +180,10 @@ def test_a_result_that_its_caller_cannot_hold_fails_alone(script):
         print(type(bad).__name__, "Cast it first" in str(bad), good.tolist())
     """
     assert script(source).stdout == "SerializationError True [1.0, 1.0]\n"
+
+
+def test_a_numpy_caller_gets_numpy_arrays_in_each_items_named_tuple():
+    need("torch")
+    with gpupool.Service(lambda batch: [item.max(0) for item in batch], backend="torch") as service:
+        result = service(numpy.array([1.0, 3.0, 2.0]))
+    assert (type(result.values), result.values, result.indices) == (numpy.float64, 3, 1)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpupool._errors import describe
+from gpupool._interrupts import reraise_interrupt
 from gpupool._pool.checkpoint import Checkpoint, pickles
 from gpupool._pool.checkpoint.file import refusal
 from gpupool._pool.checkpoint.keys import Keys
@@ -20,7 +21,6 @@ from gpupool._pool.checkpoint.recorder import Recorder
 from gpupool._pool.feeder import Feeder
 from gpupool._pool.maps import MapCall, Stored
 from gpupool._script.facts import Ref
-from gpupool._serialize import failures
 
 _LONGEST_SLICE = 1024
 _SLICE_SECONDS = 0.02  # large items take long to hash, and the workers should not wait for many of them
@@ -63,7 +63,7 @@ class CheckpointFeeder(Feeder):
             if next(self._steps, False):
                 return True
         except BaseException as error:
-            failures.reraise_interrupt(error)
+            reraise_interrupt(error)
             self._driver.post(functools.partial(self._driver.calls.fail_call, self._call, error))
         return False
 
