@@ -1,6 +1,7 @@
 """A child's log records come out as if they had been logged in the parent."""
 
 import pytest
+from helpers import need
 
 HEAD = """
 import logging, logging.handlers, queue, sys, gpupool
@@ -140,3 +141,63 @@ with gpupool.Pool(1) as pool:
 def test_a_filter_that_raises_is_reported_and_the_pool_goes_on(script):
     done = script(f"{HEAD}\nlog.addFilter(lambda record: 'public' in record.msg or 1 / 0)\nin_worker(talk)")
     assert done.stderr.endswith("ZeroDivisionError: division by zero\npublic text\n")
+
+
+@pytest.mark.parametrize("face", ["in_worker", "in_process"])
+def test_what_a_childs_fork_logs_and_prints_is_not_lost(script, face):
+    done = script(f"""{HEAD}
+import io, os
+logging.basicConfig(format="%(message)s")
+sys.stdout = io.StringIO()
+def fork():
+    if not (pid := os.fork()):
+        log.error("logged"), print("printed")
+        os._exit(0)
+    os.waitpid(pid, 0)
+{face}(fork)
+""")
+    assert (done.stdout, done.stderr.splitlines()[-1]) == ("printed\n", "logged")
+
+
+@pytest.mark.parametrize("logger", ["library", "library.part"])
+def test_a_librarys_import_does_not_undo_the_level_that_the_script_set(script, tmp_path, logger):
+    (tmp_path / "library.py").write_text(
+        f"import logging\nlog = logging.getLogger({logger!r})\nlog.setLevel('INFO')\nlog.propagate = False"
+    )
+    script(f"""{HEAD}
+import library
+library.log.setLevel("ERROR")
+library.log.propagate = True
+def state():
+    import library
+    return library.log.level, library.log.propagate, library.log.isEnabledFor(logging.INFO)
+with gpupool.Pool(1, script_mode="bare") as pool:
+    assert pool.apply(state) == state()
+""")
+
+
+def test_a_record_keeps_its_numbers_and_the_name_of_its_level(script):
+    need("numpy")
+    done = script(f"""{HEAD}
+import numpy
+logging.addLevelName(35, "NOTICE")
+logging.basicConfig(format="%(levelname)s %(loss).2f %(loss)s %(step)03d")
+in_worker(lambda: log.log(35, "", extra={{"loss": numpy.float32(0.1), "step": numpy.int64(7)}}))
+""")
+    assert done.stderr == "NOTICE 0.10 0.1 007\n"
+
+
+def test_a_filter_that_raises_on_gpupools_own_records_stops_nothing(script):
+    done = script(f"""{HEAD}
+import os
+logging.basicConfig(level="DEBUG")
+logging.root.handlers[0].addFilter(lambda record: record.user)
+with gpupool.Pool(1) as pool:
+    [death] = pool.map(os._exit, [3], return_exceptions=True)
+    assert death.exitcode == 3 and pool.apply(abs, [-1]) == 1
+process = gpupool.Process(target=os._exit, args=[3])
+process.start()
+process.join()
+assert process.exitcode == 3
+""")
+    assert "no attribute 'user'" in done.stderr

@@ -55,7 +55,7 @@ def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.s
 
 class Channel:
     def __init__(self, sock: socket.socket) -> None:
-        self._socket = close_on_fork(sock)
+        self._socket = sock
         self._decoder = framing.Decoder()
         self._buffer = memoryview(mmap.mmap(-1, _READ_SIZE, mmap.MAP_PRIVATE))  # a bytearray would touch every page
         self._unread: collections.deque[Message] = collections.deque()
@@ -65,6 +65,7 @@ class Channel:
         self.closed = False
         self.flush_patiently: Callable[[], object] | None = None
         """If set, a blocking `send` on the main thread waits through this when the socket is full."""
+        close_on_fork(self)
 
     def fileno(self) -> int:
         return self._socket.fileno()

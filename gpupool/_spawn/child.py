@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
-import logging
 import multiprocessing.resource_tracker
 import os
 import pickle
@@ -24,7 +23,7 @@ from gpupool._finalizers import Finalizer
 from gpupool._ipc import descriptors
 from gpupool._ipc.channel import Channel, socket_pair
 from gpupool._ipc.descriptors import Descriptor, wait_readable
-from gpupool._spawn import servers, stack_dumps, tree
+from gpupool._spawn import logs, servers, stack_dumps, tree
 
 _PROCESS_GRACE = 1.0  # time to notice, through parent_process(), that the parent has gone
 _KILL_SECONDS = 10.0  # a process with a CUDA context can take a while to die
@@ -38,7 +37,6 @@ _LIMITS = {
     errno.ENOMEM: "There is not enough memory. Use fewer workers.",
 }
 
-log = logging.getLogger("gpupool")
 
 workers_on: collections.Counter[str] = collections.Counter()
 """How many of this process's children are pinned to each GPU, by UUID."""
@@ -121,7 +119,7 @@ class Child:
         if report == "started":
             self.pid, refused = details
             self._their_end.close()
-            log.debug("%s has started", self)
+            logs.debug("%s has started", self)
             for module, reason in refused.items():
                 if reason:
                     warn_once(
@@ -130,11 +128,11 @@ class Child:
                     )
         elif report == "exited":
             self.pid = details[0]
-            log.debug("%s %s", self, _how_it_ended(details[1]))
+            logs.debug("%s %s", self, _how_it_ended(details[1]))
             self._end(details[1])
         elif report == "timed out":
             self.timed_out = True
-            log.debug("%s has timed out", self)
+            logs.debug("%s has timed out", self)
         elif report == "refused":
             self.refusal = OSError(details[0], os.strerror(details[0]))
             self._end(1)
@@ -150,7 +148,7 @@ class Child:
             self.server_died = True
             if self.pid:
                 tree.kill_descendants(self.pid)
-            log.debug("%s was lost with its forkserver", self)
+            logs.debug("%s was lost with its forkserver", self)
             self._end(-signal.SIGKILL)
 
     def _end(self, exitcode: int) -> None:

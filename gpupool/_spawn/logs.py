@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import numbers
 import operator
 import os
 import sys
@@ -18,10 +19,27 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpupool._compat.log_changes import LogChanges
+from gpupool._interrupts import reraise_interrupt
 from gpupool._ipc.channel import Channel, Kind
+from gpupool._script import import_hook
 
+_log = logging.getLogger("gpupool")
 _PLAIN = str, int, float, bool, type(None)
 _DESTINATIONS = "baseFilename", "address", "host", "port", "url", "mailhost", "toaddrs"  # of the standard handlers
+
+
+def debug(message: str, *arguments: object) -> None:
+    """gpupool's own records are logged in the middle of its work, which a handler that raises must not stop."""
+    try:
+        _log.debug(message, *arguments, stacklevel=2)
+    except Exception as error:
+        reraise_interrupt(error)
+        _report_error()
+
+
+def _report_error() -> None:
+    if logging.raiseExceptions and sys.stderr:
+        traceback.print_exc()
 
 
 def _handler_signature(handler: logging.Handler) -> str:
@@ -107,6 +125,8 @@ class LogLevels:
 
     loggers: dict[str, _Settings]
     disabled_up_to: int
+    imported: frozenset[str]
+    """The modules that the parent has imported, of those that these loggers are named after."""
 
     @classmethod
     def capture(cls) -> LogLevels:
@@ -114,7 +134,8 @@ class LogLevels:
         for log in list(logging.root.manager.loggerDict.values()):
             if isinstance(log, logging.Logger) and (settings := _Settings.of(log)) != _UNTOUCHED:
                 loggers[log.name] = settings
-        return cls(loggers, logging.root.manager.disable)
+        names = {*loggers, *(name.partition(".")[0] for name in loggers)}
+        return cls(loggers, logging.root.manager.disable, frozenset(filter(sys.modules.__contains__, names)))
 
     @property
     def any_handler(self) -> bool:
@@ -161,11 +182,12 @@ class SentRecord(NamedTuple):
         if logging.getLogger(self.fields["name"]).disabled:
             return
         made = logging.makeLogRecord({**self.fields, "exc_info": self._exc_info()})
+        if made.levelname == f"Level {made.levelno}":  # only the parent has been told its name
+            made.levelname = logging.getLevelName(made.levelno)
         try:
             record = _apply_filters(_filters_beyond(logging.getLogger(made.name).filters, self.filtered_by), made)
         except Exception:
-            if logging.raiseExceptions and sys.stderr:
-                traceback.print_exc()
+            _report_error()
             return
         if record:
             record.exc_info = None
@@ -192,6 +214,9 @@ def _portable(value: Any, depth: int = 0) -> Any:
         return type(value)(_portable(part, depth + 1) for part in value)
     if depth < 4 and type(value) is dict:
         return {_portable(k, 4): _portable(v, depth + 1) for k, v in value.items()}
+    if isinstance(value, numbers.Real):  # such as NumPy's, which a format may need as a number
+        with contextlib.suppress(ValueError):
+            return (int if isinstance(value, numbers.Integral) else float)(str(value))
     return str(value)
 
 
@@ -283,8 +308,22 @@ class LogMirror:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._applied: dict[str, _Settings] = {}
+        self._imported_there: set[str] = set()
+        import_hook.watch(self._imported_there, self._keeping_levels)
+
+    @contextlib.contextmanager
+    def _keeping_levels(self, module: str) -> Iterator[None]:
+        """A library may set its loggers up as it is imported. In the parent, the script has had the last word."""
+        loggers = [logging.getLogger(name) for name in self._applied if f"{name}.".startswith(f"{module}.")]
+        before = [(logger, logger.level, logger.propagate) for logger in loggers]
+        yield
+        for logger, level, propagate in before:
+            logger.propagate = propagate
+            if logger.level != level:
+                logger.setLevel(level)
 
     def apply(self, levels: LogLevels) -> None:
+        self._imported_there |= levels.imported
         for name in levels.loggers.keys() | self._applied.keys():
             if (wanted := levels.loggers.get(name, _UNTOUCHED)) != self._applied.get(name):
                 self._applied[name] = wanted

@@ -25,8 +25,8 @@ from gpupool._ipc.framing import Message
 from gpupool._serialize import failures
 from gpupool._serialize.bundles import Pickled
 from gpupool._shm import leases
-from gpupool._spawn import relay
-from gpupool._spawn.child import Child, kill_all, log, start_error
+from gpupool._spawn import logs, relay
+from gpupool._spawn.child import Child, kill_all, start_error
 from gpupool._spawn.launcher import Launcher
 from gpupool._workers.progress_page import CLOSING, EVERY_TASK, REVOKED, ProgressPage
 
@@ -174,14 +174,14 @@ class WorkerGroup:
             return
         if failed := self._failed_starts.get(index):
             pause = min(_FIRST_BACKOFF * 2 ** min(failed - 1, 16), _LONGEST_BACKOFF)
-            log.debug("worker %d could not start, and is tried again in %g s", index, pause)
+            logs.debug("worker %d could not start, and is tried again in %g s", index, pause)
             self._start_at[index] = time.monotonic() + pause
         else:
             self._launch(index)
 
     def _launch(self, index: int) -> None:
         if index in self.workers:
-            log.debug("%s is replaced", self.workers[index].child)
+            logs.debug("%s is replaced", self.workers[index].child)
         try:
             child = self.launcher.start(index, self._body)
         except WorkerStartError as error:

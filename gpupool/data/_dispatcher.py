@@ -26,7 +26,7 @@ from gpupool._serialize import failures
 from gpupool._serialize.bundles import Pickled
 from gpupool._serialize.exporter import Exporter
 from gpupool._shm import page_lock
-from gpupool._spawn.child import log
+from gpupool._spawn import logs
 from gpupool._spawn.launcher import Launcher
 from gpupool._workers.group import StartFailure, State, Worker, WorkerGroup
 from gpupool._workers.handler import GpuFault
@@ -165,7 +165,7 @@ class Dispatcher:
                     pause = waiting_since + timeout - time.monotonic() if timeout and is_timed else math.inf
                     if pause > 0:
                         continue
-                    log.debug("%s has timed out", worker.child)
+                    logs.debug("%s has timed out", worker.child)
                     if not stuck.is_wanted or stuck.retries_used < self._retries:
                         stuck.retries_used += 1
                         self._group.kill(worker.index, unheard=True)
