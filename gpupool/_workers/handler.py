@@ -163,6 +163,10 @@ class Handler:
         """The worker is killed unless it calls this again, or returns to the loop, in time. None is no limit."""
         self.words[DEADLINE] = 0 if seconds is None else time.monotonic_ns() + int(min(seconds, 1e9) * 1e9)
 
+    def clear_deadline(self) -> None:
+        """Count as waiting for input from now on, so that a stop before the loop is reached does not go unseen."""
+        self.words[DEADLINE] = self._heartbeat = self._heartbeat - 1
+
     def check_health(self, culprit: str) -> None:
         if (cause := self.frameworks.spoiled_by()) is not None:
             raise hints.spoiled_context(culprit, cause) from cause

@@ -193,6 +193,7 @@ class _EnvRunner(Handler):
             errors.append(self._blame(entries, name) or (entries[0][0], error))
         fault = self._fault(*errors[0]) if errors else None
         errors.clear()
+        self.clear_deadline()
         return packed, fault
 
     def _blame(self, entries: Sequence[Any], name: str) -> tuple[int, BaseException] | None:

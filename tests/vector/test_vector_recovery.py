@@ -20,6 +20,7 @@ from vector_envs import DIE, END, Puppet
 
 import gpupool
 from gpupool._ipc import framing
+from gpupool._workers.handler import Handler
 from gpupool.vector import VectorEnv
 
 restarts = pytest.mark.filterwarnings("ignore:gpupool.*Its envs are rebuilt")
@@ -66,6 +67,20 @@ def test_the_timeout_is_for_one_step_of_one_env():
         envs.call("evaluate", lambda _: time.sleep(0.5))
         time.sleep(2.2)
         assert envs.step(np.zeros(4, int))[0].ravel().tolist() == [2] * 4
+
+
+def test_a_worker_that_is_stopped_as_soon_as_it_has_answered_is_timed_out():
+    class StopsAfterAnswering(Puppet):
+        def step(self, action):
+            send = Handler.send
+            Handler.send = lambda *arguments: (send(*arguments), os.kill(os.getpid(), signal.SIGSTOP))
+            return *super().step(action)[:4], {"count": self.count}
+
+    with VectorEnv([StopsAfterAnswering], step_timeout=1) as envs:
+        envs.reset()
+        envs.step(np.zeros(1, int))
+        with pytest.raises(gpupool.TaskTimeoutError):
+            envs.step(np.zeros(1, int))
 
 
 def test_a_hung_env_is_rebuilt():
