@@ -20,11 +20,20 @@ collate = _utils.collate
 pin_memory: Any = _utils.pin_memory.pin_memory
 
 
-def stream_batcher(batch_size: int | None, collate_fn: Any, drop_last: bool) -> Callable[[Any], Iterator[Any]]:
+def stream_batcher(
+    batch_size: int | None, collate_fn: Any, drop_last: bool, after_each: Callable[[], object] = int
+) -> Callable[[Any], Iterator[Any]]:
     """A function that gives an iterable dataset's batches. They go on after an error, as the stock loader's do."""
+
+    def take(samples: Iterator[Any]) -> Any:
+        sample = next(samples)
+        after_each()
+        return sample
 
     def batches(dataset: Any) -> Iterator[Any]:
         fetcher = _utils.fetch._IterableDatasetFetcher(dataset, batch_size is not None, collate_fn, drop_last)
+        # A generator would end at the first error, and a second `iter` may start the dataset again.
+        fetcher.dataset_iter = map(take, itertools.repeat(fetcher.dataset_iter))
         return map(fetcher.fetch, itertools.repeat(range(batch_size or 1)))
 
     return batches

@@ -74,7 +74,7 @@ class TorchSource(Source):
             this, seed = _identity.this, self._seed(beginning.base_seed)
             _torch_private.set_worker_info(id=this.index, num_workers=this.count, seed=seed, dataset=self.dataset)
         if self.is_stream:
-            batch = _torch_private.stream_batcher(self._batch_size, self._collate, self._drop_last)
+            batch = _torch_private.stream_batcher(self._batch_size, self._collate, self._drop_last, self.exit_if_forked)
         super().begin_epoch(beginning, batch)
 
     def load(self, indexes: Any) -> object:

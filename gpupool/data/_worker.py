@@ -40,6 +40,8 @@ class Source:
     def __init__(self, dataset: Any, passed_epoch: int | None) -> None:
         self.dataset, self._passed_epoch = dataset, passed_epoch
         self.state: DatasetState | None = None
+        self.exit_if_forked: Callable[[], object] = int
+        """Set in the worker. A process that one sample forks must not go on to load the others."""
 
     def names(self) -> dict[str, object]:
         """The user's objects, by the names that an error should call them."""
@@ -75,6 +77,7 @@ class Source:
         try:
             for index in indexes:
                 samples.append(dataset[index])
+                self.exit_if_forked()
         except BaseException as error:
             if index is not _NO_SAMPLE:
                 failures.annotate(error, sample_index=index)
@@ -107,7 +110,7 @@ class _BatchLoader(Handler):
 
     def __init__(self, runtime: Runtime, source: Source) -> None:
         super().__init__(runtime)
-        self._source = source
+        self._source, source.exit_if_forked = source, self.exit_if_forked
         self._started = False
         self._broken: BaseException | None = None
         """What went wrong in setting up. It is the answer to each LOAD or, for a stream, to an epoch's first."""

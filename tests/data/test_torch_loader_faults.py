@@ -422,3 +422,19 @@ def test_ctrl_c_leaves_the_loader_usable_and_exit_is_clean(script):
 def test_bad_arguments(arguments, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         DataLoader(**{"dataset": range(3), **arguments})
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_process_that_a_sample_forks_loads_no_other(is_stream, tmp_path):
+    def get(index):
+        note(tmp_path / "loaded", index)
+        if index == 1 and (pid := os.fork()):
+            os.waitpid(pid, 0)
+        return index
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(get, range(4))
+
+    [batch] = DataLoader(Stream() if is_stream else dataset(get, 4), batch_size=4, num_workers=1)
+    assert batch.tolist() == list(map(int, notes(tmp_path / "loaded"))) == [0, 1, 2, 3]
