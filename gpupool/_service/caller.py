@@ -84,8 +84,13 @@ class Encoder:
         self._flatten = layouts.Flattener(address.serializer, "item", for_stacking=address.stacks).flatten
         self._numbers = _numbers()
         self.slots = Slots()
-        self.result_size = 0
+        self.result_size = self._last_size = 0
         """How much room to leave for a result, going by the last ones."""
+
+    def note_result(self, size: int) -> None:
+        """One large result reserves nothing, and small ones soon end it: each call under way holds that much memory."""
+        self.result_size = min(max(size, self.result_size * 7 // 8), 4 * min(size, self._last_size))
+        self._last_size = size
 
     def encode(self, item: object) -> Call:
         call = Call()
@@ -202,14 +207,11 @@ class Caller:
     def _decode(self, call: Call, layout: layouts.Layout, data: Any) -> None:
         if type(data) is int and type(call.item) is Slot:
             data = call.item.view[call.size : call.size + data]
-        self.encoder.result_size = max(len(data), self.encoder.result_size * 7 // 8)
+        self.encoder.note_result(len(data))
         framework = layouts.framework_of(call.layout) if self._address.converts else None
         try:
             call.result = layouts.Reader([data], framework).read(layout, stacked=False)
-        except (
-            SerializationError,
-            OverflowError,
-        ) as error:  # anything else may come from a signal handler, and is not this call's
+        except (SerializationError, OverflowError) as error:  # any other may come from a signal handler
             call.error = error
 
     def _recover(self, connection: _Connection) -> list[Call]:

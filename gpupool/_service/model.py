@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from gpupool._serialize import importer
 from gpupool._serialize.bundles import Bundle
 from gpupool._service import layouts
 from gpupool._service.backlog import Request
+from gpupool._spawn.runtime import Runtime
 
 Fingerprint = tuple[dict[str, str], list[str]]
 """Digests by name, and the names of what they do not cover."""
@@ -20,14 +22,16 @@ Fingerprint = tuple[dict[str, str], list[str]]
 class _Version:
     """A `func` with the script's globals as they were when it was sent."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._cache = importer.DefinitionCache()
+    def __init__(self, bundle: Bundle, bind_others: Callable[[], object]) -> None:
+        """`bind_others` does the same for `collate` and the initializer. Where both name a global, func's wins."""
+        self._cache, self._bind_others = importer.DefinitionCache(), bind_others
         self._globals = bundle._replace(packed=pickle.dumps(None), packed_definitions=[])
         self.func = bundle.open(self._cache)
         self.fingerprint: Fingerprint | None = None
         self._bound = dict(importer.versions)
 
     def bind(self) -> None:
+        self._bind_others()
         self._globals.open(self._cache)
         self._bound = dict(importer.versions)
 
@@ -38,7 +42,10 @@ class _Version:
 
 
 class Model:
-    def __init__(self, bundle: Bundle, collate: Callable[[list[Any]], Any] | None, serializer: str) -> None:
+    def __init__(
+        self, runtime: Runtime, bundle: Bundle, collate: Callable[[list[Any]], Any] | None, serializer: str
+    ) -> None:
+        self._bind_others = functools.partial(runtime.cache.bind, runtime.body_definitions)
         self._backend, self._collate = _identity.this.backend, collate
         has_gpu = self._backend is not None and bool(inventory.visible()) and self._backend.supports_gpu()
         self.gpu = _identity.this.current_gpu if has_gpu else None
@@ -47,7 +54,7 @@ class Model:
         self._proposed: _Version | None = None
 
     def _load(self, bundle: Bundle) -> _Version:
-        version = _Version(bundle)
+        version = _Version(bundle, self._bind_others)
         if self._backend:
             version.func = self._backend.prepare_model(version.func, self.gpu)
         return version
@@ -87,7 +94,7 @@ class Model:
                 return reader.read(requests[0].layout, stacked=True), len(requests)
             items = [layouts.Reader([r.item]).read(r.layout, stacked=False) for r in requests]
         finally:
-            # An item of the script's own class brings its caller's code and constants, which must not replace func's.
+            # An item of the script's own class brings its caller's code and constants, which must not replace ours.
             if self._collate is not None or layouts.has_pickles(requests[0].layout):
                 self._current.restore()
         batch = self._collate(items)

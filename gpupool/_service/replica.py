@@ -112,7 +112,7 @@ class _Replica(Handler):
         self._generation, inlet, page, bundle = self.receive()
         self._inlet = close_on_fork(protocol.open_socket(inlet))
         self._load = loads.rows(page, _identity.this.count)[_identity.this.index]
-        self._model = Model(bundle, self._collate, self._settings.serializer)
+        self._model = Model(self.runtime, bundle, self._collate, self._settings.serializer)
         self.runtime.results = layouts.FailurePacker(self._settings.serializer)
         self.watch(self._inlet.fileno(), self._accept)
         spare_cores = 0 if self._model.gpu is None else _spare_cores()

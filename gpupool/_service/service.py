@@ -197,7 +197,7 @@ class Service:
     # Managing
 
     def update(self, func: Callable[[Any], Any]) -> None:
-        """Replace `func` in every replica. Calls made after this returns get the new one. If it raises, none does."""
+        """Replace `func` in every replica. Calls made after this returns get the new one. If it fails, none does."""
         self._open_address()
         _check_callable("func", func)
         self._own_supervisor("update").update(self._pickle(func))

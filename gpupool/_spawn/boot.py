@@ -96,6 +96,7 @@ def _start_frameworks(setup: Setup, runtime: Runtime) -> None:
     if setup.crash_log:  # a worker, whose parent reads its channel
         notices.warn = lambda text: runtime.channel.send(Kind.NOTICE, text)
     setup.users_modules.install()
+    slow_imports.keep_random_state()
     if setup.reports_imports:
         sys.meta_path.insert(0, slow_imports.VettedImportWatch(runtime.channel))
     if setup.times_imports:
@@ -117,6 +118,7 @@ def _worker_process(setups: list[Setup], runtime: Runtime) -> CleanProcess:
     def load() -> tuple[Callable[..., object], tuple[Any, ...]]:
         setup = setups.pop()
         _start_frameworks(setup, runtime)
+        runtime.body_definitions = setup.body.bound
         main, arguments = setup.body.open(runtime.cache)
         return main, arguments
 

@@ -17,6 +17,8 @@ class Runtime:
     def __init__(self, channel: Channel, serializer: str) -> None:
         self.channel = channel
         self.cache = DefinitionCache()
+        self.body_definitions: list[int] = []
+        """Those in `cache` that were bound for the main function's arguments."""
         self.results = ResultPacker(serializer)
         self.logs = relay.LogMirror(channel)
         self.is_starting = True

@@ -14,14 +14,16 @@ import importlib
 import logging
 import os
 import pickle
+import random
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import FrameType
 
 from gpupool._compat.interpreter import present_environment
 from gpupool._ipc.channel import Channel, Kind
 from gpupool._options import WorkerOptions
+from gpupool._script import import_hook
 from gpupool._serialize import modules
 from gpupool._spawn import branch, generators
 
@@ -72,6 +74,23 @@ class VettedImportWatch:
             if is_shareable is not self._is_shareable and not self._channel.closed:
                 self._is_shareable = is_shareable
                 self._channel.send(Kind.IMPORTING, is_shareable)
+
+
+class _InVetted:
+    def __contains__(self, module: object) -> bool:
+        return _package(str(module)) in VETTED
+
+
+def keep_random_state() -> None:
+    """Their dependencies draw numbers as they are imported, which only some workers, and some tasks, would see."""
+
+    @contextlib.contextmanager
+    def restoring(module: str) -> Iterator[None]:
+        state = random.getstate()
+        yield
+        random.setstate(state)
+
+    import_hook.watch(_InVetted(), restoring)
 
 
 class SlowImportWatch:

@@ -485,3 +485,32 @@ def test_callers_poll_only_for_short_batches_and_with_cores_to_spare(seconds, si
     assert not loads.seconds_to_poll(row)
     row[loads.BATCH_SECONDS], row[loads.BATCH_SIZE], row[loads.WAITING] = seconds, size, waiting
     assert bool(loads.seconds_to_poll(row)) == polls
+
+
+def test_neither_an_item_nor_a_failed_update_changes_the_globals_of_collate(script):
+    script("""
+        import gpupool, pytest
+        SCALE = 1
+        class Item:
+            def scaled(self):
+                return SCALE
+        class Corrupt:
+            def __reduce__(self):
+                return int, ("corrupt",)
+        with gpupool.Service(lambda batch: batch, collate=lambda items: [SCALE] * len(items)) as service:
+            SCALE, weights = 100, Corrupt()
+            assert [service(item) for item in (0, Item(), 0)] == [1, 1, 1]
+            with pytest.raises(Exception, match="corrupt"):
+                service.update(lambda batch: (SCALE, weights))
+            assert service(0) == 1
+            service.update(lambda batch: [(scale, SCALE) for scale in batch])
+            assert service(0) == service(Item()) == (100, 100)
+    """)
+
+
+def test_one_large_result_reserves_no_memory_for_later_calls():
+    with gpupool.Service(lambda sizes: [numpy.ones(size, "u1") for size in sizes]) as service:
+        assert len(service(16 << 20)) == 16 << 20 and len(service.map([1] * 300)) == 300
+        assert not sum(caller.encoder.slots.bytes for caller in service._idle)
+        assert [len(service(1 << 20)) for _ in range(3)] == [1 << 20] * 3
+        assert 1 << 20 < sum(caller.encoder.slots.bytes for caller in service._idle) <= 8 << 20
