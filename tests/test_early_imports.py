@@ -68,6 +68,7 @@ def with_package(script, tmp_path):
             with open({str(tmp_path / "imports")!r}, "a") as file:
                 file.write("import ")
             IMPORTER, MODE, generator = os.getpid(), os.getenv("MODE"), random.Random()
+            random.random()
             log = logging.getLogger("torchmetrics")
             if not logging.root.handlers:
                 log.addHandler(logging.StreamHandler())
@@ -92,6 +93,40 @@ def test_replacements_share_one_import_of_a_vetted_package_but_not_its_random_nu
     """)
     assert len(notes(tmp_path / "imports")) == 3  # the script, the first worker and the branch
     assert done.stderr == "logged once\n" * 4
+
+
+def test_the_numbers_that_a_vetted_package_draws_on_import_are_not_the_tasks(with_package):
+    with_package("""
+        import random, torchmetrics
+        def task():
+            import torchmetrics
+            return random.random()
+        with gpupool.Pool(1, lambda: random.seed(0), maxtasksperchild=1) as pool:
+            assert [pool.apply(task) for _ in range(3)] == [random.Random(0).random()] * 3
+    """)
+
+
+def test_a_preload_sees_a_variable_that_was_set_after_the_early_start(with_package):
+    with_package("""
+        gpupool.start(preload=["torchmetrics"])
+        os.environ["MODE"] = "late"
+        with gpupool.Pool(1, preload=["torchmetrics"]) as pool:
+            assert pool.apply(lambda: sys.modules["torchmetrics"].MODE) == "late"
+    """)
+
+
+def test_a_child_has_the_niceness_and_the_group_that_its_parent_has_now(script):
+    script("""
+        import os, gpupool
+        def state():
+            return os.nice(0), os.getegid()
+        with gpupool.Pool(1) as pool:
+            pool.apply(state)
+        for change in (lambda: os.nice(1)), (lambda: os.geteuid() or os.setegid(12345)):
+            change()
+            with gpupool.Pool(1) as pool:
+                assert pool.apply(state) == state()
+    """)
 
 
 def test_a_package_that_no_worker_imports_is_not_imported_for_them(with_package, tmp_path):

@@ -74,6 +74,7 @@ class InheritedState:
     package: str | None
     umask: int
     cores: set[int]
+    niceness: int
     limits: dict[int, tuple[int, int]]
     recursion_limit: int
 
@@ -91,6 +92,7 @@ class InheritedState:
             package=getattr(sys.modules["__main__"], "__package__", None),
             umask=_umask(),
             cores=os.sched_getaffinity(0),
+            niceness=os.getpriority(os.PRIO_PROCESS, 0),
             limits={limit: resource.getrlimit(limit) for limit in _LIMITS},
             recursion_limit=sys.getrecursionlimit(),
         )
@@ -114,6 +116,8 @@ class InheritedState:
         os.umask(self.umask)
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, self.cores)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
         for limit, values in self.limits.items():
             with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(limit, values)

@@ -183,9 +183,11 @@ def get(imports: Imports, environ: Mapping[str, str], *, is_guess: bool = False)
     """
     global _registered_in
     environment = {**interpreter.present_environment(), **environ}
-    read = {k: v for k, v in environment.items() if k.startswith(_READ_AT_IMPORT) and k not in _READ_LATER}
+    prefixes = ("",) if imports.modules else _READ_AT_IMPORT  # only the frameworks' variables are known
+    read = {k: v for k, v in environment.items() if k.startswith(prefixes) and k not in _READ_LATER}
     origins = tuple(map(_origin, imports.frameworks + imports.modules))
-    key = imports, origins, frozenset({**read, **environ}.items()), multiprocessing.spawn.get_executable()
+    user = os.getresuid(), os.getresgid(), tuple(os.getgroups())  # a script may give up its privileges
+    key = imports, origins, frozenset({**read, **environ}.items()), multiprocessing.spawn.get_executable(), user
     with lock:
         for ended in [server for server in list(_leaving) if server.has_ended()]:
             _leaving.remove(ended)
