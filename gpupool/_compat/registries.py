@@ -1,7 +1,8 @@
-"""Patches for registries that refuse an entry twice: JAX's pytrees and OmegaConf's resolvers.
+"""Patches for libraries' registries.
 
-gpupool copies the script's entries to a worker. An initializer or a library may then make the same entry, as it has
-to under spawn, and that must not fail. Only the entries that were copied may be repeated.
+JAX's pytrees and OmegaConf's resolvers refuse an entry twice. gpupool copies the script's entries to a worker. An
+initializer or a library may then make the same entry, as it has to under spawn, and that must not fail. Only the
+entries that were copied may be repeated.
 """
 
 from __future__ import annotations
@@ -59,3 +60,16 @@ def allow_resolver_again(omega_conf: type, table: Callable[[], dict[str, Any]], 
         for method in "register_new_resolver", "legacy_register_resolver", "register_resolver":
             if hasattr(omega_conf, method):
                 setattr(omega_conf, method, _replacing_copies(getattr(omega_conf, method), table))
+
+
+def register_unpickled_models(modeling_utils: Any) -> None:
+    """transformers notes a model's class only in `__init__`. Without that, it silently gives no hidden states."""
+    registry, base = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", None), modeling_utils.PreTrainedModel
+    if registry is None or "__setstate__" in vars(base):
+        return
+
+    def set_state(model: Any, state: object) -> None:
+        super(base, model).__setstate__(state)
+        dict.__setitem__(registry, str(type(model)), model._can_record_outputs)
+
+    base.__setstate__ = set_state
