@@ -36,9 +36,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("other", help="a commit, or a folder that holds a checkout")
     parser.add_argument("-k", default="", help="only the workloads with this in their title")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--limit", type=float, default=1.1, help="the highest ratio of times that passes")
+    parser.add_argument("--rounds", type=int, default=11, help="how many turns each takes (default: 11)")
+    limit = "the highest ratio of this checkout's time to the other's that passes (default: 1.1)"
+    parser.add_argument("--limit", type=float, default=1.1, help=limit)
     arguments = parser.parse_args()
+    if not (titles := [title for title in workloads.WORKLOADS if arguments.k in title]):
+        parser.error(f"-k matches none of: {'; '.join(workloads.WORKLOADS)}")
     with contextlib.ExitStack() as stack:
         tree = os.path.abspath(arguments.other)
         if not os.path.isdir(f"{tree}/gpupool"):
@@ -48,7 +51,7 @@ def main() -> int:
         timers = {"here": stack.enter_context(timer(ROOT)), "there": stack.enter_context(timer(tree))}
         worst = 0.0
         print(f"{'':40}{'here':>10}{arguments.other[-10:]:>12}   ratio")
-        for title in [title for title in workloads.WORKLOADS if arguments.k in title]:
+        for title in titles:
             here, there = medians(
                 {k: functools.partial(t, title) for k, t in timers.items()}, arguments.rounds
             ).values()

@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run a program with multiprocessing replaced by gpupool",
         usage="gpupool run [options] (script | -m module) [args ...]",
-        description="Run a program with multiprocessing replaced by gpupool. The options are the worker options.",
+        description="Run a program with multiprocessing replaced by gpupool. The options are worker options.",
         allow_abbrev=False,
     )
     for name in sorted(WORKER_OPTION_NAMES - {"environ", "setup"}):

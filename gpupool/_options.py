@@ -14,7 +14,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from gpupool import _registry
@@ -28,7 +28,7 @@ _BYTES = {"": 1} | {
     for suffix, base in {"": 1024, "i": 1024, "ib": 1024, "b": 1000}.items()
 }
 _SECONDS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600}
+_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
 _DEVICE_FORMS = "'auto', 'all', 'free', 'cpu', 'inherit', or GPUs such as [0, 2], '0, 2', 'cuda:1' or a UUID"
 
 
@@ -241,6 +241,22 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 WORKER_OPTION_NAMES = frozenset(_PARSERS)
 
 
+_MISPLACED = {
+    **dict.fromkeys(_PARSERS, "Pass it when you make the pool."),
+    **dict.fromkeys(("checkpoint", "progress", "return_exceptions", "fail_fast"), "It is an option of a pool's `map`."),
+    **dict.fromkeys(("num_workers", "n_jobs", "max_workers"), "A pool's size is its first argument."),
+    "timeout": "A pool's limit for one task is 'task_timeout'.",
+    "max_tasks_per_child": "Pool calls it 'maxtasksperchild'.",
+    "on_change": "Pass it to `gpupool.Checkpoint`.",
+}
+
+
+def unknown_option(name: str, known: Collection[str], preamble: str) -> TypeError:
+    guesses = [f"Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1)]
+    advice = [_MISPLACED[name]] if name in _MISPLACED else guesses
+    return TypeError(" ".join([f"Unknown option {name!r}.", *advice, f"{preamble} {', '.join(known)}."]))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorkerOptions:
     """None stands for an option that was not named, whose default depends on the face."""
@@ -263,8 +279,7 @@ class WorkerOptions:
     def updated(self, keywords: Mapping[str, Any]) -> WorkerOptions:
         """Check the user's keywords, and return these options with them laid on top."""
         for name in keywords.keys() - _PARSERS.keys():
-            guess = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(name, _PARSERS, 1))
-            raise TypeError(f"Unknown option {name!r}.{guess} The worker options are {', '.join(_PARSERS)}.")
+            raise unknown_option(name, _PARSERS, "The worker options are")
         changes = {name: _PARSERS[name](value) for name, value in keywords.items() if value is not None}
         return dataclasses.replace(self, **changes) if changes else self
 

@@ -189,6 +189,8 @@ def test_cgroup_quotas_count(tmp_path, membership, files, cores):
         ({"task_timeout": "5 parsecs"}, ValueError, "5 parsecs"),
         ({"retries": True}, TypeError, "retries=True"),
         ({"device": "cpu"}, TypeError, "Did you mean 'devices'"),
+        ({"timeout": 3}, TypeError, "'task_timeout'"),
+        ({"checkpoint": "job.db"}, TypeError, "a pool's `map`"),
         ({"processes": 0}, ValueError, "processes=0"),
         ({"initializer": 1}, TypeError, "callable"),
     ],

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from gpupool._options import TaskOptions, seconds, whole_number
+from gpupool._options import TaskOptions, seconds, unknown_option, whole_number
 from gpupool._pool.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -57,8 +56,7 @@ class MapOptions:
     ) -> MapOptions:
         for name in keywords.keys() - MapKeywords.__optional_keys__:
             known = "progress", "return_exceptions", *MapKeywords.__annotations__
-            guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
-            raise TypeError(f"Unknown option {name!r}.{guess} Every map takes {', '.join(known)}.")
+            raise unknown_option(name, known, "Every map takes")
         if not isinstance(progress, (bool, str, int, type(None))):
             raise TypeError(f"progress={progress!r} is not accepted: give True, or a label for the bar")
         fail_fast, checkpoint = bool(keywords.get("fail_fast")), keywords.get("checkpoint")

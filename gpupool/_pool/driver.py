@@ -95,7 +95,7 @@ class Driver:
     def reason(self) -> BaseException:
         """A new exception that says why the pool has ended."""
         if self.failure is None:
-            return Error("The pool was terminated before this call had finished")
+            return Error("The pool was terminated before this call had finished. Read results before leaving `with`.")
         return copy_error(self.failure)
 
     def _reject_inbox(self) -> None:
