@@ -41,6 +41,7 @@ def rows(quick: bool) -> Iterator[Row]:
         "(after gpupool.start)": functools.partial(fresh.python, _ONE_POOL, "start", workers),
         "(gpupool, with no early start)": functools.partial(fresh.python, _ONE_POOL, "gpupool", workers),
         "spawn": functools.partial(fresh.python, _ONE_POOL, "spawn", workers),
+        "(no pool)": functools.partial(fresh.python, "-c", "import torch; print('{}')"),
     }
     times = medians({name: lambda run=run: run()["wall"] for name, run in ways.items()}, 1 if quick else 5)
     yield Row(f"A whole script under `gpupool run`: import torch, one pool of {workers}, exit", "s", times)
