@@ -112,6 +112,10 @@ def test_a_preload_sees_a_variable_that_was_set_after_the_early_start(with_packa
         os.environ["MODE"] = "late"
         with gpupool.Pool(1, preload=["torchmetrics"]) as pool:
             assert pool.apply(lambda: sys.modules["torchmetrics"].MODE) == "late"
+            server = pool.apply(os.getppid)
+        os.environ["TRIAL"] = "2"
+        with gpupool.Pool(1, preload=["torchmetrics"]) as pool:
+            assert pool.apply(os.getppid) == server
     """)
 
 

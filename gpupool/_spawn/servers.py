@@ -60,8 +60,12 @@ def _origin(module: str) -> str | None:
 class Server:
     is_guess = False
     """True while nothing has asked for a server that was started on a guess."""
+    _first_environment: Mapping[str, str] | None = None
+    """Until its first request, if it imports modules of the user's choice: those may read any variable."""
 
     def __init__(self, imports: Imports, environment: Mapping[str, str]) -> None:
+        if not all(module.startswith("gpupool.") for module in imports.modules):
+            self._first_environment = environment
         self._requests, theirs = socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             lifeline, self._lifeline = (close_on_fork(Descriptor(fd)) for fd in os.pipe())
@@ -79,10 +83,14 @@ class Server:
             environment = interpreter.fitting(environment, command)  # each child is sent the whole of it
             self._process = _popen_uninterruptible(command, lifeline.fileno(), theirs.fileno(), environment)
 
+    def began_too_early(self, environment: Mapping[str, str]) -> bool:
+        first = self._first_environment
+        return first is not None and any(name not in _READ_LATER for name, _ in first.items() ^ environment.items())
+
     def request(self, fds: Sequence[int], grace: float, is_worker: bool) -> None:
         """A server that has died shows as end-of-file on the control socket, like one that dies a moment later."""
         global has_made_request
-        has_made_request = True
+        has_made_request, self._first_environment = True, None
         with contextlib.suppress(ConnectionError):
             descriptors.send(self._requests, pickle.dumps((grace, is_worker)), fds)
 
@@ -183,8 +191,7 @@ def get(imports: Imports, environ: Mapping[str, str], *, is_guess: bool = False)
     """
     global _registered_in
     environment = {**interpreter.present_environment(), **environ}
-    prefixes = ("",) if imports.modules else _READ_AT_IMPORT  # only the frameworks' variables are known
-    read = {k: v for k, v in environment.items() if k.startswith(prefixes) and k not in _READ_LATER}
+    read = {k: v for k, v in environment.items() if k.startswith(_READ_AT_IMPORT) and k not in _READ_LATER}
     origins = tuple(map(_origin, imports.frameworks + imports.modules))
     user = os.getresuid(), os.getresgid(), tuple(os.getgroups())  # a script may give up its privileges
     key = imports, origins, frozenset({**read, **environ}.items()), multiprocessing.spawn.get_executable(), user
@@ -192,6 +199,9 @@ def get(imports: Imports, environ: Mapping[str, str], *, is_guess: bool = False)
         for ended in [server for server in list(_leaving) if server.has_ended()]:
             _leaving.remove(ended)
         kept = _servers if imports.branch is None else _branches
+        if key in kept and kept[key].began_too_early(environment):
+            kept[key].disconnect()
+            retire(kept[key])
         server = kept.pop(key, None)
         if server is None or server.has_ended():
             if imports.branch is None:
