@@ -269,3 +269,17 @@ def test_any_other_fork_after_cuda_has_started_gets_one_warning(script, eight_gp
     before, after = script(source, python_args=UNDER_RUN).stderr.split("and now")
     assert (before, after.count("library forks this process after CUDA"), after.count("gpupool:")) == ("", 1, 1)
     assert "library.py, line 3" in after
+
+
+def test_a_transformers_model_gives_its_hidden_states_in_a_worker(script):
+    need("transformers")
+    script("""
+        import gpupool
+        with gpupool.Pool(1) as pool:
+            import torch
+            from transformers import BertConfig, BertModel
+            sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=2, num_attention_heads=1, vocab_size=4)
+            def count(model):
+                return len(model(torch.ones(1, 2, dtype=int), output_hidden_states=True).hidden_states)
+            assert pool.apply(count, [BertModel(BertConfig(**sizes))]) == 3
+    """)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -62,8 +63,9 @@ def allow_resolver_again(omega_conf: type, table: Callable[[], dict[str, Any]], 
                 setattr(omega_conf, method, _replacing_copies(getattr(omega_conf, method), table))
 
 
-def register_unpickled_models(modeling_utils: Any) -> None:
+def register_unpickled_models() -> None:
     """transformers notes a model's class only in `__init__`. Without that, it silently gives no hidden states."""
+    modeling_utils = sys.modules["transformers.modeling_utils"]
     registry, base = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", None), modeling_utils.PreTrainedModel
     if registry is None or "__setstate__" in vars(base):
         return

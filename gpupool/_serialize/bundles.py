@@ -28,6 +28,10 @@ class Bundle(NamedTuple):
     depth: int
     """How far below the user's process the sender is."""
 
+    def ids_by_key(self) -> dict[Key, int]:
+        bound = set(self.bound)
+        return {sent.key: sent.id for sent in self.packed_definitions if sent.key and sent.id in bound}
+
     def open(self, cache: importer.DefinitionCache | None = None, *, keep_data: bool = False) -> Any:
         """Load the object. Given a `cache`, its definitions stay there for later ones to refer to."""
         holder = cache or importer.DefinitionCache()

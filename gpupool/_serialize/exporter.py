@@ -324,6 +324,10 @@ class Exporter:
         )
         return record
 
+    def serials(self) -> list[Serial]:
+        """While these are held, any exporter gives an unchanged value the version that this one did."""
+        return [record.serial for record in map(self._records.get, list(self._records)) if record]
+
     def clear(self) -> None:
         self._records.clear()
         self._functions.clear()

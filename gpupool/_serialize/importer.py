@@ -21,6 +21,8 @@ from gpupool._serialize.weak import WeakValues
 
 versions: dict[Key, bytes] = {}
 """The version that an ancestor last bound to each key."""
+pinned: set[Key] = set()
+"""The keys that no message may replace, such as those of a service's snapshot."""
 
 _class_attributes: dict[str, frozenset[str]] = {}
 _class_watches: dict[str, object] = {}
@@ -124,6 +126,8 @@ def _is_news(entry: _Entry, key: Key, from_ancestor: bool, keep_data: bool) -> b
         return False
     if key[0] in (SKELETON, SHARED):
         return entry.value is MISSING
+    if keep_data and key in pinned:
+        return False
     if entry.version == DELETED:
         return from_ancestor and not keep_data and key in versions and key not in script.owned
     if not from_ancestor:

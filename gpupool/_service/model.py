@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -22,39 +21,34 @@ Fingerprint = tuple[dict[str, str], list[str]]
 class _Version:
     """A `func` with the script's globals as they were when it was sent."""
 
-    def __init__(self, bundle: Bundle, bind_others: Callable[[], object]) -> None:
-        """`bind_others` does the same for `collate` and the initializer. Where both name a global, func's wins."""
-        self._cache, self._bind_others = importer.DefinitionCache(), bind_others
+    def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
+        self._cache, self._runtime, self._keys = importer.DefinitionCache(), runtime, bundle.ids_by_key().keys()
         self._globals = bundle._replace(packed=pickle.dumps(None), packed_definitions=[])
         self.func = bundle.open(self._cache)
         self.fingerprint: Fingerprint | None = None
-        self._bound = dict(importer.versions)
 
     def bind(self) -> None:
-        self._bind_others()
+        """The globals that only `collate` and the initializer name are as they were when the service was made."""
+        others = self._runtime.body_definitions
+        self._runtime.cache.bind([number for key, number in others.items() if key not in self._keys])
         self._globals.open(self._cache)
-        self._bound = dict(importer.versions)
-
-    def restore(self) -> None:
-        """Bind again if something else has been bound since."""
-        if importer.versions != self._bound:
-            self.bind()
+        importer.pinned = self._keys | others.keys()  # an item of the script's class brings its caller's versions
 
 
 class Model:
     def __init__(
         self, runtime: Runtime, bundle: Bundle, collate: Callable[[list[Any]], Any] | None, serializer: str
     ) -> None:
-        self._bind_others = functools.partial(runtime.cache.bind, runtime.body_definitions)
-        self._backend, self._collate = _identity.this.backend, collate
+        self._runtime, self._backend, self._collate = runtime, _identity.this.backend, collate
         has_gpu = self._backend is not None and bool(inventory.visible()) and self._backend.supports_gpu()
         self.gpu = _identity.this.current_gpu if has_gpu else None
         self._flattener = layouts.Flattener(serializer, "result", for_stacking=False)
         self._current = self._load(bundle)
+        self._current.bind()
         self._proposed: _Version | None = None
 
     def _load(self, bundle: Bundle) -> _Version:
-        version = _Version(bundle, self._bind_others)
+        version = _Version(bundle, self._runtime)
         if self._backend:
             version.func = self._backend.prepare_model(version.func, self.gpu)
         return version
@@ -88,15 +82,10 @@ class Model:
         length = backend.padded_size(len(requests), largest) if backend else len(requests)
         if length > len(requests):
             requests = requests + requests[-1:] * (length - len(requests))
-        try:
-            if self._collate is None:
-                reader = layouts.Reader([request.item for request in requests], backend, self.gpu)
-                return reader.read(requests[0].layout, stacked=True), len(requests)
-            items = [layouts.Reader([r.item]).read(r.layout, stacked=False) for r in requests]
-        finally:
-            # An item of the script's own class brings its caller's code and constants, which must not replace ours.
-            if self._collate is not None or layouts.has_pickles(requests[0].layout):
-                self._current.restore()
+        if self._collate is None:
+            reader = layouts.Reader([request.item for request in requests], backend, self.gpu)
+            return reader.read(requests[0].layout, stacked=True), len(requests)
+        items = [layouts.Reader([r.item]).read(r.layout, stacked=False) for r in requests]
         batch = self._collate(items)
         return layouts.to_backend(batch, backend, self.gpu) if backend else batch, len(requests)
 

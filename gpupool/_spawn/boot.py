@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpupool import _identity, _registry
 from gpupool._backend import Backend
-from gpupool._compat import processes, tracker
+from gpupool._compat import processes, registries, tracker
 from gpupool._compat.processes import CleanProcess
 from gpupool._devices import exclusive, inventory
 from gpupool._ipc.channel import Channel, Kind
 from gpupool._ipc.descriptors import Descriptor
-from gpupool._script import state
+from gpupool._script import import_hook, state
 from gpupool._script.module_versions import UsersModules
 from gpupool._serialize import notices
 from gpupool._serialize.bundles import Bundle
@@ -97,6 +97,7 @@ def _start_frameworks(setup: Setup, runtime: Runtime) -> None:
         notices.warn = lambda text: runtime.channel.send(Kind.NOTICE, text)
     setup.users_modules.install()
     slow_imports.keep_random_state()
+    import_hook.after("transformers.modeling_utils", registries.register_unpickled_models)
     if setup.reports_imports:
         sys.meta_path.insert(0, slow_imports.VettedImportWatch(runtime.channel))
     if setup.times_imports:
@@ -118,7 +119,7 @@ def _worker_process(setups: list[Setup], runtime: Runtime) -> CleanProcess:
     def load() -> tuple[Callable[..., object], tuple[Any, ...]]:
         setup = setups.pop()
         _start_frameworks(setup, runtime)
-        runtime.body_definitions = setup.body.bound
+        runtime.body_definitions = setup.body.ids_by_key()
         main, arguments = setup.body.open(runtime.cache)
         return main, arguments
 

@@ -7,6 +7,7 @@ from gpupool._ipc.channel import Channel, Kind
 from gpupool._serialize import failures
 from gpupool._serialize.bundles import ResultPacker
 from gpupool._serialize.importer import DefinitionCache
+from gpupool._serialize.script import Key
 from gpupool._spawn import relay
 from gpupool._spawn.frameworks import Frameworks
 
@@ -17,7 +18,7 @@ class Runtime:
     def __init__(self, channel: Channel, serializer: str) -> None:
         self.channel = channel
         self.cache = DefinitionCache()
-        self.body_definitions: list[int] = []
+        self.body_definitions: dict[Key, int] = {}
         """Those in `cache` that were bound for the main function's arguments."""
         self.results = ResultPacker(serializer)
         self.logs = relay.LogMirror(channel)

@@ -138,15 +138,6 @@ CASES = {
         """,
         "flags.FLAGS.steps, STEPS.value, flagged.COLOUR.value",
     ),
-    "transformers-hidden_states": (
-        """
-        import torch
-        from transformers import BertConfig, BertModel
-        sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=2, num_attention_heads=1, vocab_size=4)
-        model = BertModel(BertConfig(**sizes))
-        """,
-        "len(model(torch.ones(1, 2, dtype=int), output_hidden_states=True).hidden_states)",
-    ),
     "transformers-verbosity": (
         "import transformers\ntransformers.logging.set_verbosity_error()",
         "transformers.logging.get_verbosity()",

@@ -514,3 +514,30 @@ def test_one_large_result_reserves_no_memory_for_later_calls():
         assert not sum(caller.encoder.slots.bytes for caller in service._idle)
         assert [len(service(1 << 20)) for _ in range(3)] == [1 << 20] * 3
         assert 1 << 20 < sum(caller.encoder.slots.bytes for caller in service._idle) <= 8 << 20
+
+
+def test_what_a_replica_has_made_of_an_unchanged_global_outlasts_items_and_updates(script):
+    script("""
+        import gc, gpupool
+        gc.set_threshold(1)
+        WORDS = {}
+        class Holder:
+            model, calls = None, 0
+        class Item:
+            def model(self):
+                return Holder.model, Holder.calls
+        def load():
+            WORDS["a"], Holder.model = 1, "loaded"
+        def func(batch):
+            Holder.calls += 1
+            return [(WORDS.get("a"), Holder.model, Holder.calls)]
+        with gpupool.Service(func, initializer=load) as service:
+            for calls in 1, 3, 5:
+                gc.collect()
+                assert [service(0), service(Item())] == [(1, "loaded", calls), (1, "loaded", calls + 1)]
+                service.update(func)
+            Holder.calls = 100
+            assert service(Item()) == (1, "loaded", 7)
+            service.update(func)
+            assert [service(item)[2] for item in (0, Item(), 0)] == [101, 102, 103]
+    """)

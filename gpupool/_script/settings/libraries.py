@@ -185,9 +185,6 @@ def _set_flag(flags: Any, triple: tuple[str, dict[str, Any], Any] | None) -> Non
     vars(flags.FLAGS[name]).update({key: state[key] for key in ("_value", "present", "using_default_value")})
 
 
-_MODELING = "transformers.modeling_utils"
-
-
 def _auto_classes(_: Any) -> Iterator[Part]:
     for name in [name for name in list(sys.modules) if name.startswith("transformers.models.auto.")]:
         for attribute, table in list(vars(sys.modules[name]).items()):
@@ -247,11 +244,6 @@ ENTRIES = {
         r"yaml\.(\w+\.)?add_(?!path)",
     ),
     "absl's flags": Entry("absl.flags", _flags, _set_flag, r"absl\.(flags|app)\."),
-    "transformers' recorded outputs": Entry(
-        "transformers",
-        lambda _: [Part(None, (_MODELING,))],
-        lambda *_: registries.register_unpickled_models(sys.modules[_MODELING]),
-    ),
     "transformers' Auto classes": Entry(
         "transformers", _auto_classes, _register_auto_class, r"transformers\.(.+\.)?Auto\w+\.register"
     ),
