@@ -668,3 +668,23 @@ def test_a_class_keeps_the_keywords_that_it_unpacked(run, tmp_path):
         assert pool.apply(lambda: Mine.known) == {"mine": "Mine"}
         """
     )
+
+
+def test_a_message_does_not_reset_a_constant_that_only_its_receiver_has_changed(script):
+    script("""
+        import gc, gpupool
+        class Holder:
+            model = None
+            def look(self):
+                return Holder.model
+        def child(pipe):
+            Holder.model = "loaded"
+            pipe.send(pipe.recv().look())
+        ours, theirs = gpupool.Pipe()
+        process = gpupool.Process(target=child, args=[theirs])
+        process.start()
+        gc.collect()
+        ours.send(Holder())
+        assert ours.recv() == "loaded"
+        process.join()
+    """)

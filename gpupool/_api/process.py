@@ -83,7 +83,7 @@ class Popen:
         _finalizers_of[id(self)] = entry_ref(self, _finalizers_of, id(self)), child.finalizers()
         assert child.pid is not None
         self.pid, self.sentinel = child.pid, child.control.fileno()
-        self._kept = body.kept() + launcher.script_state.kept
+        self._kept = body.kept() + body.constants() + launcher.script_state.kept
         self._relay = None
         may_speak = options.gpu_memory or launcher.script_state.sends_messages
         if launcher.levels.levels.any_handler or relay.redirected_streams() or may_speak:

@@ -86,6 +86,8 @@ class Pickled:
         self.needs, self.assigns = packer.needs, packer.assigns
         self.definitions: Definitions = {}
         exporter.collect(self.definitions, packer.needs, packer.optional, packer.assigns)
+        self._serials = exporter.serials(self.definitions)
+        """Or an unchanged global that is sent again would replace what a child has made of it."""
 
     def bundle(self, receiver_gpus: Collection[str] | None) -> Bundle:
         return bundle(self.packed, self.definitions, self.assigns, receiver_gpus)
@@ -96,6 +98,10 @@ class Pickled:
 
     def definition_ids(self) -> set[int]:
         return {definition.id for definition in with_links(self.definitions.values())}
+
+    def constants(self) -> list[object]:
+        """What must outlive this, if a message is not to reset a constant that the child has since assigned."""
+        return [serial for key, serial in self._serials.items() if self.definitions[key].inert]
 
     def kept(self) -> list[object]:
         """What must stay alive until the child has loaded this."""

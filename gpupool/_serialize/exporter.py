@@ -324,9 +324,9 @@ class Exporter:
         )
         return record
 
-    def serials(self) -> list[Serial]:
+    def serials(self, keys: Iterable[Key]) -> dict[Key, Serial]:
         """While these are held, any exporter gives an unchanged value the version that this one did."""
-        return [record.serial for record in map(self._records.get, list(self._records)) if record]
+        return {key: record.serial for key in keys if (record := self._records.get(key))}
 
     def clear(self) -> None:
         self._records.clear()

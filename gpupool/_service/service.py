@@ -20,7 +20,6 @@ from gpupool._pool.progress import length_of
 from gpupool._serialize import culprit
 from gpupool._serialize.bundles import Pickled
 from gpupool._serialize.exporter import Exporter
-from gpupool._serialize.serials import Serial
 from gpupool._service import loads, maps, protocol, replica
 from gpupool._service.caller import MOST_BYTES, Call, Caller, ask, ask_fingerprint
 from gpupool._service.protocol import Address, Question
@@ -101,13 +100,10 @@ class Service:
 
         self._serializer, initargs = options.serializer, tuple(initargs)
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
-        main, exporter = (replica.main, (settings, initializer, initargs, collate)), Exporter(options.serializer)
-        body = Pickled(main, names, options.serializer, exporter=exporter)
+        body = Pickled((replica.main, (settings, initializer, initargs, collate)), names, options.serializer)
         self._assigned = body.all_assigns()
         """The globals that the initializer sets, which are each replica's own."""
-        pickled, serials = self._pickle(func)
-        self._serials = [exporter.serials(), serials]
-        """The body's and func's. Without them an unchanged global would replace what a replica has made of it."""
+        pickled = self._pickle(func)
         try:
             sending, receiving = zip(*[protocol.new_inlet() for _ in range(1 + count)], strict=True)
             page = loads.new_page(count)
@@ -128,10 +124,10 @@ class Service:
         self._idle: list[Caller] = []
         self._submitter = Submitter()
 
-    def _pickle(self, func: Callable[[Any], Any]) -> tuple[Pickled, list[Serial]]:
+    def _pickle(self, func: Callable[[Any], Any]) -> Pickled:
         exporter = Exporter(self._serializer)
         exporter.skipped |= self._assigned
-        return Pickled(func, {culprit.name_of(func): func}, self._serializer, exporter=exporter), exporter.serials()
+        return Pickled(func, {culprit.name_of(func): func}, self._serializer, exporter=exporter)
 
     def _open_address(self) -> Address:
         if self._name == replica.serving:
@@ -204,9 +200,7 @@ class Service:
         """Replace `func` in every replica. Calls made after this returns get the new one. If it fails, none does."""
         self._open_address()
         _check_callable("func", func)
-        supervisor, (pickled, serials) = self._own_supervisor("update"), self._pickle(func)
-        supervisor.update(pickled)
-        self._serials[1] = serials
+        self._own_supervisor("update").update(self._pickle(func))
 
     def wait_ready(self, timeout: float | str | None = None) -> None:
         """Return when every replica has loaded `func`, or raise why one cannot."""
@@ -230,7 +224,7 @@ class Service:
         supervisor.stop()
         self._submitter.stop()
         self._close_idle()
-        self._supervisor, self._serials = None, [[], []]
+        self._supervisor = None
 
     def _fingerprint(self) -> Any:
         """What a checkpoint records of the service."""
