@@ -324,6 +324,22 @@ class Exporter:
         )
         return record
 
+    def has_changed(self, key: Key, definition: Definition) -> bool:
+        """Whether a newer definition has been made. A skipped key gets none, so its value is checked now."""
+        with self._lock:
+            record, value = self._records.get(key), script.lookup(key)
+            if record is not None and record.definition is not definition:
+                return True
+            if key not in self.skipped or value is MISSING:
+                return False
+            packer = self.packer()
+            try:
+                return not check_value(packer, key, value, record).unchanged
+            except Exception:  # it could be pickled before
+                return True
+            finally:
+                packer.close()
+
     def serials(self, keys: Iterable[Key]) -> dict[Key, Serial]:
         """While these are held, any exporter gives an unchanged value the version that this one did."""
         return {key: record.serial for key in keys if (record := self._records.get(key))}

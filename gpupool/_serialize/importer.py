@@ -21,8 +21,9 @@ from gpupool._serialize.weak import WeakValues
 
 versions: dict[Key, bytes] = {}
 """The version that an ancestor last bound to each key."""
-pinned: set[Key] = set()
-"""The keys that no message may replace, such as those of a service's snapshot."""
+_pinned: set[Key] | None = None
+_digests: dict[Key, bytes] = {}
+"""Since `pin` was first called: the digest of each value that came from a process other than an ancestor."""
 
 _class_attributes: dict[str, frozenset[str]] = {}
 _class_watches: dict[str, object] = {}
@@ -45,11 +46,29 @@ _in_place: WeakValues[_Entry] = WeakValues()
 """For each module's object, the entry whose contents it has now."""
 
 
+def pin(keys: set[Key]) -> None:
+    """From now on no message replaces these keys, and any other global follows the latest message, from any sender.
+
+    That suits a service's replica, whose own data is all among `keys`. The rest is there only for its items' methods.
+    """
+    global _pinned
+    _pinned = keys
+
+
+def invalidate(keys: Iterable[Key]) -> None:
+    """Have the next definition of each key bound, even if it equals the last."""
+    for key in keys:
+        _digests.pop(key, None)
+        if key in versions:
+            versions[key] = b""
+
+
 def _forget_class(class_id: str) -> None:
     """Drop what is known of a class that has been freed, so that it is bound afresh if it is sent again."""
     if script.classes.get(class_id) is None and _class_watches.pop(class_id, None):
         for name in _class_attributes.pop(class_id, ()):
             versions.pop((ATTRIBUTE, class_id, name), None)
+            _digests.pop((ATTRIBUTE, class_id, name), None)
         for kind in SKELETON, CLASS:
             versions.pop((kind, class_id, ""), None)
 
@@ -63,6 +82,9 @@ class DefinitionCache:
 
     def add(self, packed_definitions: Iterable[PackedDefinition]) -> None:
         self._entries.update((sent.id, _Entry(sent)) for sent in packed_definitions)
+
+    def ids(self) -> set[int]:
+        return set(self._entries)
 
     def forget(self, definition_id: int, deleted: bool) -> None:
         """Drop a definition. If the sender has `deleted` its global, unbind ours too."""
@@ -126,8 +148,12 @@ def _is_news(entry: _Entry, key: Key, from_ancestor: bool, keep_data: bool) -> b
         return False
     if key[0] in (SKELETON, SHARED):
         return entry.value is MISSING
-    if keep_data and key in pinned:
-        return False
+    if keep_data and _pinned is not None:
+        if key in _pinned:
+            return False
+        if key[0] in (GLOBAL, ATTRIBUTE) and entry.version != DELETED:
+            is_own = key in script.owned and script.lookup(key) is not MISSING
+            return not is_own and not _digests.get(key, versions.get(key, b"")).startswith(entry.version[:DIGEST_BYTES])
     if entry.version == DELETED:
         return from_ancestor and not keep_data and key in versions and key not in script.owned
     if not from_ancestor:
@@ -195,6 +221,9 @@ class _Binding:
             self._cache.value(definition_id)
         if self._from_ancestor:
             versions[key] = entry.version
+            _digests.pop(key, None)
+        elif _pinned is not None and kind in (GLOBAL, ATTRIBUTE):
+            _digests[key] = entry.version[:DIGEST_BYTES]
 
     def _make_class(self, class_id: str, definition_id: int) -> type:
         cls, _class_attributes[class_id] = classes.make_skeleton(class_id, *self._cache.value(definition_id))

@@ -165,3 +165,14 @@ def lookup(key: Key) -> Any:
     if kind == SOURCE:
         return linecache.cache.get(where, MISSING)
     return (shared if kind == SHARED else classes).get(where, MISSING)
+
+
+def assign(key: Key, value: Any) -> None:
+    """Give a global, or a class's attribute, a value that `lookup` gave. MISSING unbinds a global."""
+    kind, where, name = key
+    if kind == GLOBAL and value is MISSING:
+        namespace(where).pop(name, None)
+    elif kind == GLOBAL:
+        namespace(where)[name] = value
+    elif value is not MISSING and (cls := classes.get(where)) is not None:
+        setattr(cls, name, value)

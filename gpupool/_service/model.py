@@ -2,79 +2,70 @@
 
 from __future__ import annotations
 
-import pickle
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from gpupool import _identity
 from gpupool._devices import inventory
-from gpupool._serialize import importer
 from gpupool._serialize.bundles import Bundle
+from gpupool._serialize.payload import unpack
 from gpupool._service import layouts
 from gpupool._service.backlog import Request
+from gpupool._service.versions import Version, Versions
 from gpupool._spawn.runtime import Runtime
 
 Fingerprint = tuple[dict[str, str], list[str]]
 """Digests by name, and the names of what they do not cover."""
 
 
-class _Version:
-    """A `func` with the script's globals as they were when it was sent."""
-
-    def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
-        self._cache, self._runtime, self._keys = importer.DefinitionCache(), runtime, bundle.ids_by_key().keys()
-        self._globals = bundle._replace(packed=pickle.dumps(None), packed_definitions=[])
-        self.func = bundle.open(self._cache)
-        self.fingerprint: Fingerprint | None = None
-
-    def bind(self) -> None:
-        """The globals that only `collate` and the initializer name are as they were when the service was made."""
-        others = self._runtime.body_definitions
-        self._runtime.cache.bind([number for key, number in others.items() if key not in self._keys])
-        self._globals.open(self._cache)
-        importer.pinned = self._keys | others.keys()  # an item of the script's class brings its caller's versions
+@dataclasses.dataclass
+class _Loaded:
+    version: Version
+    func: Callable[[Any], Any]
+    fingerprint: Fingerprint | None = None
 
 
 class Model:
     def __init__(
         self, runtime: Runtime, bundle: Bundle, collate: Callable[[list[Any]], Any] | None, serializer: str
     ) -> None:
-        self._runtime, self._backend, self._collate = runtime, _identity.this.backend, collate
+        self._versions, self._backend, self._collate = Versions(runtime), _identity.this.backend, collate
         has_gpu = self._backend is not None and bool(inventory.visible()) and self._backend.supports_gpu()
         self.gpu = _identity.this.current_gpu if has_gpu else None
         self._flattener = layouts.Flattener(serializer, "result", for_stacking=False)
         self._current = self._load(bundle)
-        self._current.bind()
-        self._proposed: _Version | None = None
+        self._proposed: _Loaded | None = None
 
-    def _load(self, bundle: Bundle) -> _Version:
-        version = _Version(bundle, self._runtime)
-        if self._backend:
-            version.func = self._backend.prepare_model(version.func, self.gpu)
-        return version
+    def _load(self, bundle: Bundle) -> _Loaded:
+        version = self._versions.add(bundle)
+        self._versions.bind(version)
+        func = unpack(bundle.packed)
+        return _Loaded(version, self._backend.prepare_model(func, self.gpu) if self._backend else func)
 
     def prepare(self, bundle: Bundle) -> None:
         """Load a new `func`, and go on with the old one until every replica has managed that."""
         try:
             self._proposed = self._load(bundle)
         finally:
-            self._current.bind()
+            self._versions.bind(self._current.version)
 
     def decide(self, adopts: bool) -> None:
         proposed, self._proposed = self._proposed, None
         if adopts and proposed:
-            proposed.bind()
+            self._versions.bind(proposed.version)
             self._current = proposed
+        self._versions.drop_others()
 
     def fingerprint(self, initialize: object) -> Fingerprint:
         """It is taken once for each version, and only if a checkpoint asks, since hashing a model takes time."""
         from gpupool._pool.checkpoint import fingerprint
 
-        version = self._current
-        if version.fingerprint is None:
-            taken = fingerprint.Fingerprint({"func": version.func, "collate": self._collate, "initializer": initialize})
-            version.fingerprint = taken.pieces, taken.uncovered + taken.lookups
-        return version.fingerprint
+        loaded = self._current
+        if loaded.fingerprint is None:
+            taken = fingerprint.Fingerprint({"func": loaded.func, "collate": self._collate, "initializer": initialize})
+            loaded.fingerprint = taken.pieces, taken.uncovered + taken.lookups
+        return loaded.fingerprint
 
     def make_batch(self, requests: list[Request], largest: int) -> tuple[Any, int]:
         """The argument for `func`, and its length. Padding repeats the last item, which is sure to be valid input."""

@@ -18,11 +18,10 @@ from gpupool._errors import Error
 from gpupool._options import TaskOptions, WorkerKeywords, WorkerOptions, options_from, wait_seconds, whole_number
 from gpupool._pool.progress import length_of
 from gpupool._serialize import culprit
-from gpupool._serialize.bundles import Pickled
-from gpupool._serialize.exporter import Exporter
 from gpupool._service import loads, maps, protocol, replica
 from gpupool._service.caller import MOST_BYTES, Call, Caller, ask, ask_fingerprint
 from gpupool._service.protocol import Address, Question
+from gpupool._service.snapshots import Snapshots
 from gpupool._service.submitter import Submitter, window
 from gpupool._service.supervisor import Supervisor
 from gpupool._spawn import cores
@@ -98,12 +97,11 @@ class Service:
         count = _default_replicas(options) if processes is None else whole_number("processes", processes)
         launcher = Launcher(options, count, default_devices="auto", default_threads="share", shares_imports=True)
 
-        self._serializer, initargs = options.serializer, tuple(initargs)
+        initargs = tuple(initargs)
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
-        body = Pickled((replica.main, (settings, initializer, initargs, collate)), names, options.serializer)
-        self._assigned = body.all_assigns()
-        """The globals that the initializer sets, which are each replica's own."""
-        pickled = self._pickle(func)
+        main = replica.main, (settings, initializer, initargs, collate)
+        snapshots = Snapshots(main, names, initializer, options.serializer)
+        body, pickled = snapshots.body, snapshots.take(func)
         try:
             sending, receiving = zip(*[protocol.new_inlet() for _ in range(1 + count)], strict=True)
             page = loads.new_page(count)
@@ -111,6 +109,7 @@ class Service:
             raise start_error(error) from error
         traits = size, tasks.retries, options.serializer, options.backend is not None, collate is None
         self._attach(settings.name, Address(sending[0], list(sending[1:]), page, *traits))
+        self._snapshots: Snapshots | None = snapshots
         self._supervisor: Supervisor | None = Supervisor(launcher, body, pickled, settings, list(receiving), page)
         self._supervisor.start()
 
@@ -120,14 +119,9 @@ class Service:
         _finalizers.put_weakly(_by_name, name, self)
 
     def _reset(self) -> None:
-        self._supervisor = None
+        self._supervisor = self._snapshots = None
         self._idle: list[Caller] = []
         self._submitter = Submitter()
-
-    def _pickle(self, func: Callable[[Any], Any]) -> Pickled:
-        exporter = Exporter(self._serializer)
-        exporter.skipped |= self._assigned
-        return Pickled(func, {culprit.name_of(func): func}, self._serializer, exporter=exporter)
 
     def _open_address(self) -> Address:
         if self._name == replica.serving:
@@ -200,7 +194,11 @@ class Service:
         """Replace `func` in every replica. Calls made after this returns get the new one. If it fails, none does."""
         self._open_address()
         _check_callable("func", func)
-        self._own_supervisor("update").update(self._pickle(func))
+        supervisor, snapshots = self._own_supervisor("update"), self._snapshots
+        if snapshots is None:  # another thread has closed it meanwhile
+            raise protocol.closed()
+        supervisor.update(snapshots.take(func))
+        snapshots.warn_of_changes()
 
     def wait_ready(self, timeout: float | str | None = None) -> None:
         """Return when every replica has loaded `func`, or raise why one cannot."""
@@ -224,7 +222,7 @@ class Service:
         supervisor.stop()
         self._submitter.stop()
         self._close_idle()
-        self._supervisor = None
+        self._supervisor = self._snapshots = None
 
     def _fingerprint(self) -> Any:
         """What a checkpoint records of the service."""

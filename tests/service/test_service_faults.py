@@ -1,4 +1,4 @@
-"""One bad item, replica or caller costs only its own call. And `update` happens everywhere or nowhere."""
+"""One bad item, replica or caller costs only its own call."""
 
 import gc
 import itertools
@@ -215,70 +215,6 @@ def test_the_others_serve_while_one_replica_cannot_be_replaced(tmp_path):
         assert service(1) == 2
 
 
-def test_an_update_is_a_snapshot_that_reaches_every_replica_and_its_replacements(script):
-    source = """
-        import faults, gpupool, os, signal
-
-        def scale(batch):
-            return [(factor * int(n), table) for n in batch]
-
-        class FailsInOneReplica:
-            def __init__(self, how):
-                self.how = how
-
-            def __reduce__(self):
-                return load, (self.how,)
-
-        def load(how):
-            if gpupool.current_worker().index:
-                faults.die(how) if how else 1 / 0
-
-        def check(expected):
-            assert service.map([1] * 40) == [(expected, None)] * 40
-
-        factor, table = 1, None
-        with gpupool.Service(scale, 2, max_batch=2) as service:
-            factor = 2
-            check(1)
-            service.update(scale)
-            check(2)
-            for how, error in (None, ZeroDivisionError), ("abort", gpupool.WorkerDiedError):
-                factor, table = 3, FailsInOneReplica(how)
-                try:
-                    service.update(scale)
-                except error:
-                    check(2)
-                else:
-                    raise SystemExit("it was accepted")
-            service.wait_ready()
-            for worker in service.status().workers:
-                os.kill(worker.pid, signal.SIGKILL)
-            check(2)
-            table = None
-            service.update(scale)
-            check(3)
-    """
-    script(source)
-
-
-def test_what_the_initializer_made_outlasts_an_update(script):
-    source = """
-        import gpupool
-
-        offset = None
-
-        def load(value):
-            global offset
-            offset = value
-
-        with gpupool.Service(lambda batch: batch + offset, 1, load, (5,)) as service:
-            assert service(1) == 6
-            service.update(lambda batch: batch - offset)
-            assert service(1) == -4
-    """
-    assert not script(source).stderr
-
-
 def test_it_works_where_no_large_file_may_be_written(script):
     source = """
         import gpupool, numpy, resource
@@ -295,25 +231,6 @@ def test_a_short_soak():
     done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"([\d,]+) right", done.stdout)[1].replace(",", "")) >= 4000
-
-
-def test_an_object_of_the_users_module_can_be_updated(script, tmp_path):
-    (tmp_path / "models.py").write_text(
-        "class Scale:\n    def __call__(self, batch):\n        return batch * self.factor\n\nmodel = Scale()\n"
-    )
-    source = """
-        import gpupool
-        from models import model
-
-        model.factor = 1
-        with gpupool.Service(model) as service:
-            for factor in 2, 3, 2:
-                before, model.factor = model.factor, factor
-                assert service(1) == before
-                service.update(model)
-                assert service(1) == factor
-    """
-    script(source)
 
 
 def interrupt_at(step, action):
@@ -366,31 +283,6 @@ def test_an_interrupt_at_any_step_of_a_first_call_leaks_nothing(member, monkeypa
         service._close_idle()
         wait_until(lambda: gc.collect() >= 0 and leaks.descriptors() | leaks.threads() <= before)
         assert step > 5
-
-
-@pytest.mark.parametrize("collate", ["None", "list"])
-def test_an_item_does_not_change_the_globals_of_func(script, collate):
-    source = f"""
-        import gpupool
-
-        SCALE = 1
-
-        class Request:
-            offset = 0
-
-            def scaled(self):
-                return SCALE
-
-        def func(batch):
-            return [SCALE + Request.offset for _ in batch]
-
-        with gpupool.Service(func, collate={collate}) as service:
-            SCALE, Request.offset = 2, 10
-            assert [service(0), service(Request()), service(0)] == [1, 1, 1]
-            service.update(func)
-            assert [service(0), service(Request()), service(0)] == [12, 12, 12]
-    """
-    script(source)
 
 
 CHECKPOINTED = """
@@ -487,57 +379,9 @@ def test_callers_poll_only_for_short_batches_and_with_cores_to_spare(seconds, si
     assert bool(loads.seconds_to_poll(row)) == polls
 
 
-def test_neither_an_item_nor_a_failed_update_changes_the_globals_of_collate(script):
-    script("""
-        import gpupool, pytest
-        SCALE = 1
-        class Item:
-            def scaled(self):
-                return SCALE
-        class Corrupt:
-            def __reduce__(self):
-                return int, ("corrupt",)
-        with gpupool.Service(lambda batch: batch, collate=lambda items: [SCALE] * len(items)) as service:
-            SCALE, weights = 100, Corrupt()
-            assert [service(item) for item in (0, Item(), 0)] == [1, 1, 1]
-            with pytest.raises(Exception, match="corrupt"):
-                service.update(lambda batch: (SCALE, weights))
-            assert service(0) == 1
-            service.update(lambda batch: [(scale, SCALE) for scale in batch])
-            assert service(0) == service(Item()) == (100, 100)
-    """)
-
-
 def test_one_large_result_reserves_no_memory_for_later_calls():
     with gpupool.Service(lambda sizes: [numpy.ones(size, "u1") for size in sizes]) as service:
         assert len(service(16 << 20)) == 16 << 20 and len(service.map([1] * 300)) == 300
         assert not sum(caller.encoder.slots.bytes for caller in service._idle)
         assert [len(service(1 << 20)) for _ in range(3)] == [1 << 20] * 3
         assert 1 << 20 < sum(caller.encoder.slots.bytes for caller in service._idle) <= 8 << 20
-
-
-def test_what_a_replica_has_made_of_an_unchanged_global_outlasts_items_and_updates(script):
-    script("""
-        import gc, gpupool
-        gc.set_threshold(1)
-        WORDS = {}
-        class Holder:
-            model, calls = None, 0
-        class Item:
-            def model(self):
-                return Holder.model, Holder.calls
-        def load():
-            WORDS["a"], Holder.model = 1, "loaded"
-        def func(batch):
-            Holder.calls += 1
-            return [(WORDS.get("a"), Holder.model, Holder.calls)]
-        with gpupool.Service(func, initializer=load) as service:
-            for calls in 1, 3, 5:
-                gc.collect()
-                assert [service(0), service(Item())] == [(1, "loaded", calls), (1, "loaded", calls + 1)]
-                service.update(func)
-            Holder.calls = 100
-            assert service(Item()) == (1, "loaded", 7)
-            service.update(func)
-            assert [service(item)[2] for item in (0, Item(), 0)] == [101, 102, 103]
-    """)

@@ -1,0 +1,370 @@
+"""The script's globals in a replica. An update happens everywhere or nowhere, and a replacement answers the same."""
+
+import textwrap
+
+import pytest
+
+PRELUDE = """
+import gpupool, os, pytest, signal, warnings
+
+warnings.simplefilter("error")
+
+class Part:
+    def __init__(self, *parts):
+        self.parts, self.weight, self.is_prepared = parts, 1, False
+
+    def prepare(self):
+        for part in self, *self.parts:
+            part.is_prepared = True
+        return self
+
+def check(service, expected, item=0):
+    assert service(item) == expected, (service(item), expected)
+    os.kill(service.status().workers[0].pid, signal.SIGKILL)
+    assert service(item) == expected, ("the replacement", service(item), expected)
+"""
+
+
+@pytest.fixture
+def run(script):
+    def run(source):
+        assert not script(PRELUDE + textwrap.dedent(source)).stderr
+
+    return run
+
+
+def test_an_update_is_a_snapshot_that_reaches_every_replica_and_its_replacements(script):
+    source = """
+        import faults, gpupool, os, signal
+
+        def scale(batch):
+            return [(factor * int(n), table) for n in batch]
+
+        class FailsInOneReplica:
+            def __init__(self, how):
+                self.how = how
+
+            def __reduce__(self):
+                return load, (self.how,)
+
+        def load(how):
+            if gpupool.current_worker().index:
+                faults.die(how) if how else 1 / 0
+
+        def check(expected):
+            assert service.map([1] * 40) == [(expected, None)] * 40
+
+        factor, table = 1, None
+        with gpupool.Service(scale, 2, max_batch=2) as service:
+            factor = 2
+            check(1)
+            service.update(scale)
+            check(2)
+            for how, error in (None, ZeroDivisionError), ("abort", gpupool.WorkerDiedError):
+                factor, table = 3, FailsInOneReplica(how)
+                try:
+                    service.update(scale)
+                except error:
+                    check(2)
+                else:
+                    raise SystemExit("it was accepted")
+            service.wait_ready()
+            for worker in service.status().workers:
+                os.kill(worker.pid, signal.SIGKILL)
+            check(2)
+            table = None
+            service.update(scale)
+            check(3)
+    """
+    script(source)
+
+
+def test_what_the_initializer_made_outlasts_an_update(script):
+    source = """
+        import gpupool
+
+        offset = None
+
+        def load(value):
+            global offset
+            offset = value
+
+        with gpupool.Service(lambda batch: batch + offset, 1, load, (5,)) as service:
+            assert service(1) == 6
+            service.update(lambda batch: batch - offset)
+            assert service(1) == -4
+    """
+    assert not script(source).stderr
+
+
+def test_an_object_of_the_users_module_can_be_updated(script, tmp_path):
+    (tmp_path / "models.py").write_text(
+        "class Scale:\n    def __call__(self, batch):\n        return batch * self.factor\n\nmodel = Scale()\n"
+    )
+    source = """
+        import gpupool
+        from models import model
+
+        model.factor = 1
+        with gpupool.Service(model) as service:
+            for factor in 2, 3, 2:
+                before, model.factor = model.factor, factor
+                assert service(1) == before
+                service.update(model)
+                assert service(1) == factor
+    """
+    script(source)
+
+
+@pytest.mark.parametrize("collate", ["None", "list"])
+def test_an_item_does_not_change_the_globals_of_func(script, collate):
+    source = f"""
+        import gpupool
+
+        SCALE = 1
+
+        class Request:
+            offset = 0
+
+            def scaled(self):
+                return SCALE
+
+        def func(batch):
+            return [SCALE + Request.offset for _ in batch]
+
+        with gpupool.Service(func, collate={collate}) as service:
+            SCALE, Request.offset = 2, 10
+            assert [service(0), service(Request()), service(0)] == [1, 1, 1]
+            service.update(func)
+            assert [service(0), service(Request()), service(0)] == [12, 12, 12]
+    """
+    script(source)
+
+
+def test_neither_an_item_nor_a_failed_update_changes_the_globals_of_collate(script):
+    script("""
+        import gpupool, pytest
+        SCALE = 1
+        class Item:
+            def scaled(self):
+                return SCALE
+        class Corrupt:
+            def __reduce__(self):
+                return int, ("corrupt",)
+        with gpupool.Service(lambda batch: batch, collate=lambda items: [SCALE] * len(items)) as service:
+            SCALE, weights = 100, Corrupt()
+            assert [service(item) for item in (0, Item(), 0)] == [1, 1, 1]
+            with pytest.raises(Exception, match="corrupt"):
+                service.update(lambda batch: (SCALE, weights))
+            assert service(0) == 1
+            service.update(lambda batch: [(scale, SCALE) for scale in batch])
+            assert service(0) == service(Item()) == (100, 100)
+    """)
+
+
+def test_what_a_replica_has_made_of_an_unchanged_global_outlasts_items_and_updates(script):
+    script("""
+        import gc, gpupool
+        gc.set_threshold(1)
+        WORDS = {}
+        class Holder:
+            model, calls = None, 0
+        class Item:
+            def model(self):
+                return Holder.model, Holder.calls
+        def load():
+            WORDS["a"], Holder.model = 1, "loaded"
+        def func(batch):
+            Holder.calls += 1
+            return [(WORDS.get("a"), Holder.model, Holder.calls)]
+        with gpupool.Service(func, initializer=load) as service:
+            for calls in 1, 3, 5:
+                gc.collect()
+                assert [service(0), service(Item())] == [(1, "loaded", calls), (1, "loaded", calls + 1)]
+                service.update(func)
+            Holder.calls = 100
+            assert service(Item()) == (1, "loaded", 7)
+            service.update(func)
+            assert [service(item)[2] for item in (0, Item(), 0)] == [101, 102, 103]
+    """)
+
+
+@pytest.mark.parametrize(("prepared", "expected"), [("model", (True, True, True)), ("encoder", (False, True, True))])
+def test_globals_that_share_parts_do_so_for_the_initializer_and_func(run, prepared, expected):
+    run(f"""
+        encoder = Part()
+        model = Part(encoder)
+        def func(batch):
+            return [(model.is_prepared, encoder.is_prepared, model.parts[0] is encoder)]
+        with gpupool.Service(func, initializer=lambda: {prepared}.prepare()) as service:
+            check(service, {expected})
+            service.update(func)
+            check(service, {expected})
+    """)
+
+
+@pytest.mark.parametrize("changed", ["model", "encoder"])
+def test_a_changed_global_still_shares_its_parts_with_an_unchanged_one(run, changed):
+    run(f"""
+        encoder = Part()
+        model = Part(encoder)
+        def func(batch):
+            return [(model.weight, encoder.weight, model.parts[0] is encoder)]
+        with gpupool.Service(func) as service:
+            for {changed}.weight in 2, 3:
+                service.update(func)
+                check(service, func(0)[0])
+    """)
+
+
+def test_a_failed_update_leaves_what_the_replica_had_made_of_its_globals(run):
+    run("""
+        model, calls = Part(), 0
+        class Holder:
+            state = None
+        class Corrupt:
+            def __reduce__(self):
+                return int, ("corrupt",)
+        def load():
+            model.prepare()
+            Holder.state = "loaded"
+        def func(batch):
+            global calls
+            calls += 1
+            return [(model.is_prepared, model.weight, Holder.state, calls)]
+        with gpupool.Service(func, initializer=load) as service:
+            assert service(0) == (True, 1, "loaded", 1)
+            model.weight, Holder.state, corrupt = 2, "changed", Corrupt()
+            with pytest.raises(Exception, match="corrupt"):
+                service.update(lambda batch: (func, corrupt))
+            assert service(0) == (True, 1, "loaded", 2)
+    """)
+
+
+@pytest.mark.parametrize("start", ["loaded = None", ""])
+def test_an_update_starts_afresh_the_globals_that_func_assigns(run, start):
+    run(f"""
+        PATH = "first"
+        {start}
+        def func(batch):
+            global loaded
+            try:
+                loaded = loaded or PATH
+            except NameError:
+                loaded = PATH
+            return [loaded]
+        with gpupool.Service(func) as service:
+            assert service(0) == "first"
+            PATH = "second"
+            service.update(func)
+            check(service, "second")
+    """)
+
+
+def test_an_update_keeps_a_global_that_loading_func_assigns(run):
+    run("""
+        session = None
+        class Model(Part):
+            def __setstate__(self, state):
+                global session
+                session = state["weight"]
+            def __call__(self, batch):
+                return [session]
+        model = Model()
+        with gpupool.Service(model) as service:
+            model.weight = 2
+            service.update(model)
+            check(service, 2)
+    """)
+
+
+def test_an_update_warns_when_it_undoes_the_initializers_work(run):
+    run("""
+        model = Part()
+        def func(batch):
+            return [(model.weight, model.is_prepared)]
+        with gpupool.Service(func, initializer=lambda: model.prepare()) as service:
+            model.weight = 2
+            with pytest.warns(RuntimeWarning, match="replaced 'model', which the initializer uses"):
+                service.update(func)
+            check(service, (2, False))
+            model.weight = 1
+            service.update(func)
+            check(service, (1, False))
+    """)
+
+
+def test_an_update_warns_when_the_initializer_has_taken_a_changed_global(run):
+    run("""
+        model = Part()
+        def load():
+            global model
+            model = model.prepare()
+        def func(batch):
+            return [model.weight]
+        with gpupool.Service(func, initializer=load) as service:
+            service.update(func)
+            model.weight = 2
+            with pytest.warns(RuntimeWarning, match="'model' has changed, but update does not send it"):
+                service.update(func)
+            check(service, 1)
+    """)
+
+
+def test_a_global_that_only_collate_or_the_initializer_names_stays_and_draws_no_warning(run):
+    run("""
+        words, paths = {"a": 1}, ["a"]
+        def collate(items):
+            return [words["a"]]
+        with gpupool.Service(list, initializer=lambda: paths.pop(), collate=collate) as service:
+            words["a"], paths = 2, []
+            for func, expected in (list, 1), (lambda batch: words and batch, 2), (list, 1):
+                service.update(func)
+                check(service, expected)
+    """)
+
+
+def test_what_setup_did_to_a_global_outlasts_items_and_updates(run):
+    run("""
+        model, table = Part(), Part()
+        class Item:
+            def look(self):
+                return model.is_prepared, table.is_prepared
+        def func(batch):
+            return [(model.is_prepared, *batch[0].look())]
+        with gpupool.Service(func, setup=lambda: (model.prepare(), table.prepare())) as service:
+            for _ in range(2):
+                check(service, (True, True, True), Item())
+                service.update(func)
+    """)
+
+
+def test_a_global_that_only_an_items_methods_name_comes_with_the_item(run):
+    run("""
+        STATS, SCALE = {"mean": 1}, 1
+        class Item:
+            def look(self):
+                return STATS["mean"], SCALE
+        with gpupool.Service(lambda batch: [batch[0].look()]) as service, gpupool.Pool(1) as pool:
+            for value in 1, 2, 1:
+                STATS["mean"] = SCALE = value
+                assert service(Item()) == (value, value)
+                STATS["mean"] = SCALE = -value
+                assert pool.apply(lambda: service(Item())) == (-value, -value)
+    """)
+
+
+def test_an_update_frees_the_globals_of_earlier_versions(run):
+    run("""
+        import gc
+        def count():
+            gc.collect()
+            return [sum(type(obj) is Part for obj in gc.get_objects())]
+        model = Part()
+        with gpupool.Service(lambda batch: model and count()) as service:
+            for model.weight in range(3):
+                service.update(lambda batch: model and count())
+                assert service(0) == 1
+            service.update(lambda batch: count())
+            assert service(0) == 0
+    """)
