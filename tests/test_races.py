@@ -191,3 +191,27 @@ def test_looking_at_the_running_frames_survives_a_collection_that_frees_a_thread
         assert gc.isenabled()
     """
     script(source, timeout=60)
+
+
+def test_a_globals_old_value_may_be_freed_while_its_new_one_is_pickled(script):
+    script("""
+        import gpupool, sys
+        class Model:
+            def __init__(self, weight):
+                self.weights = [weight]
+        class Optimizer:
+            def __init__(self, model):
+                self.weights = model.weights
+            def __getstate__(self):
+                del sys.old[-1:]  # as the collector may, at any time
+                return vars(self)
+        def task():
+            return model.weights, optimizer.weights is model.weights
+        with gpupool.Pool(1) as pool:
+            model = None
+            for delay in range(8):
+                sys.old = [model] + [None] * (delay // 2)
+                model = Model(delay)
+                optimizer = Optimizer(model)
+                assert pool.apply(task) == ([delay], True)
+    """)

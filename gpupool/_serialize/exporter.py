@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from gpupool._finalizers import entry_ref
+from gpupool._finalizers import entry_ref, nothing
 from gpupool._serialize import aliasing, classes, culprit, imported, own_run, script, search
 from gpupool._serialize.bytecode import names_in
 from gpupool._serialize.checks import (
@@ -180,7 +180,10 @@ class Exporter:
             if checks:
                 if not all(map(_is_unchanged_and_alone, checks.values())):
                     self._settle(checks)
-                definitions.update({key: self._records[key].definition for key in checks if key in wanted})
+                # Not from `_records`, from which the collector may remove a record at any time.
+                definitions.update(
+                    {key: c.record.definition for key, c in checks.items() if c.record and key in wanted}
+                )
         finally:
             for check in checks.values():
                 check.packer.close()
@@ -248,7 +251,7 @@ class Exporter:
                     todo.append(checks[key])
 
     def _settle(self, checks: dict[Key, Check]) -> None:
-        """Give each checked key its definition, the old one if nothing about it has changed."""
+        """Give each check its record, the old one if nothing about its key has changed."""
         self._add_relatives(checks)
         ordered = sorted(checks.values(), key=precedence)
         for check in ordered:
@@ -290,7 +293,7 @@ class Exporter:
                 version = hashlib.sha256(b"".join([origin, check.digest, *(link.version for link in links)])).digest()
                 version = check.digest[:DIGEST_BYTES] + version
                 definition = self._definition(check.key, version, packer, draft, *links)
-                record = self._remember(check, definition, serial, aliasing.lasting_ids(objects))
+                record = check.record = self._remember(check, definition, serial, aliasing.lasting_ids(objects))
                 record.ties = collections.Counter(other.key for other, _, _ in shared.values())
             places = {i: (definition, number, obj) for i, (number, obj) in seen.items()} | places
 
@@ -306,6 +309,8 @@ class Exporter:
         is_changing = check.record is not None and check.record.value() is value and not references.keys() - {id(value)}
         is_data = key[0] in (GLOBAL, ATTRIBUTE) and not references
         is_quick = key[0] == IMPORTED and fingerprinted is None and not definition.links
+        if check.record is not None:  # or the end of its value would remove the new record
+            check.record.value = check.record.holder = nothing
         record = records[key] = Record(
             *(
                 definition,
