@@ -13,7 +13,7 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpupool._finalizers import entry_ref, nothing
@@ -329,21 +329,29 @@ class Exporter:
         )
         return record
 
-    def has_changed(self, key: Key, definition: Definition) -> bool:
-        """Whether a newer definition has been made. A skipped key gets none, so its value is checked now."""
+    def has_replaced(self, key: Key, definition: Definition) -> bool:
+        record = self._records.get(key)
+        return record is not None and record.definition is not definition
+
+    def digest(self, key: Key) -> bytes | None:
+        """Of the key's value now, which is not stored. None if it has no value that can be pickled."""
+        value, packer = script.lookup(key), self.packer()
+        try:
+            return None if value is MISSING else check_value(packer, key, value, None).digest
+        except Exception:
+            return None
+        finally:
+            packer.close()
+
+    def forget_others(self, kept: Collection[Definition]) -> None:
+        """The script's globals and classes get new definitions when next they are needed, except for these."""
         with self._lock:
-            record, value = self._records.get(key), script.lookup(key)
-            if record is not None and record.definition is not definition:
-                return True
-            if key not in self.skipped or value is MISSING:
-                return False
-            packer = self.packer()
-            try:
-                return not check_value(packer, key, value, record).unchanged
-            except Exception:  # it could be pickled before
-                return True
-            finally:
-                packer.close()
+            for key in list(self._records):
+                record = self._records.get(key)
+                if record and key[0] in (GLOBAL, ATTRIBUTE, CLASS) and record.definition not in kept:
+                    self._records.pop(key, None)
+                    if key[0] == GLOBAL:  # to send if it is deleted, which no record will now show
+                        self._deletions[key] = Definition(key, DELETED, b"")
 
     def serials(self, keys: Iterable[Key]) -> dict[Key, Serial]:
         """While these are held, any exporter gives an unchanged value the version that this one did."""

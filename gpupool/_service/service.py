@@ -100,8 +100,10 @@ class Service:
         initargs = tuple(initargs)
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
         main = replica.main, (settings, initializer, initargs, collate)
-        snapshots = Snapshots(main, names, initializer, options.serializer)
-        body, pickled = snapshots.body, snapshots.take(func)
+        snapshots = Snapshots(main, names, options.serializer)
+        if initializer is not None:
+            snapshots.watch(initializer, initargs)
+        body, (pickled, _) = snapshots.body, snapshots.take(func)
         try:
             sending, receiving = zip(*[protocol.new_inlet() for _ in range(1 + count)], strict=True)
             page = loads.new_page(count)
@@ -197,8 +199,9 @@ class Service:
         supervisor, snapshots = self._own_supervisor("update"), self._snapshots
         if snapshots is None:  # another thread has closed it meanwhile
             raise protocol.closed()
-        supervisor.update(snapshots.take(func))
-        snapshots.warn_of_changes()
+        pickled, replaced = snapshots.take(func)
+        supervisor.update(pickled)
+        snapshots.warn(replaced)
 
     def wait_ready(self, timeout: float | str | None = None) -> None:
         """Return when every replica has loaded `func`, or raise why one cannot."""

@@ -9,9 +9,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpupool._serialize import importer, script
+from gpupool._serialize import importer, own_run, script
 from gpupool._serialize.bundles import Bundle
-from gpupool._serialize.script import ATTRIBUTE, GLOBAL, IMPORTED, Key
+from gpupool._serialize.script import ATTRIBUTE, CLASS, GLOBAL, IMPORTED, Key
 from gpupool._spawn.runtime import Runtime
 
 
@@ -44,10 +44,13 @@ class Versions:
         known, sent = self._cache.ids(), bundle.packed_definitions
         self._cache.add(definition for definition in sent if definition.id not in known)
         assigns = bundle.assigns.union(*(definition.assigns for definition in sent)) - self._owned
-        given = {d.id for d in sent if d.key and self._given.get(d.key) == d.version}
+        given = {d.id for d in sent if d.key and self._is_given(d.key, d.version)}
         ids = {key: number for key, number in bundle.ids_by_key().items() if number not in given}
         pinned = {*self._first.ids, *bundle.ids_by_key(), *assigns, *self._owned}
         return Version(self._first.ids | ids, {definition.id for definition in sent}, assigns, pinned)
+
+    def _is_given(self, key: Key, version: bytes) -> bool:
+        return self._given.get(key) == version or own_run.keeps(key, version)
 
     def bind(self, new: Version) -> None:
         """If this raises, binding the previous version undoes it."""
@@ -56,7 +59,7 @@ class Versions:
             return
         keys = {key for key, _ in old.ids.items() ^ new.ids.items()} | old.assigns | new.assigns
         # Equal contents are no reason to keep a value: the replica may have changed its copy of the other.
-        importer.invalidate(key for key in keys if key[0] in (GLOBAL, ATTRIBUTE, IMPORTED))
+        importer.invalidate(key for key in keys if key[0] in (GLOBAL, ATTRIBUTE, CLASS, IMPORTED))
         old.set_aside = {key: script.lookup(key) for key in keys if key[0] in (GLOBAL, ATTRIBUTE)}
         self._initial = old.set_aside | self._initial
         values, new.set_aside = new.set_aside, None

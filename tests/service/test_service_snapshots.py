@@ -261,6 +261,50 @@ def test_an_update_starts_afresh_the_globals_that_func_assigns(run, start):
     """)
 
 
+def test_an_update_starts_them_afresh_where_the_replica_has_run_the_script(script):
+    script("""
+        import gpupool
+        PATH, loaded = "first", None
+        def func(batch):
+            global loaded
+            loaded = loaded or PATH
+            return [loaded]
+        if __name__ == "__main__":
+            with gpupool.Service(func, script_mode="import") as service:
+                assert service(0) == "first"
+                PATH = "second"
+                service.update(func)
+                assert service(0) == "second"
+    """)
+
+
+def test_an_update_drops_what_the_old_func_cached_or_did_in_place(run):
+    run("""
+        import functools
+        PATH, cache, model, is_merged = "first", {}, Part(), False
+        @functools.cache
+        def load():
+            return PATH
+        class Holder:
+            path = None
+            @staticmethod
+            @functools.cache
+            def load():
+                return PATH
+        def func(batch):
+            global is_merged
+            if not is_merged:
+                model.weight, is_merged = model.weight + 1, True
+            Holder.path = Holder.path or PATH
+            return [(load(), Holder.load(), Holder.path, cache.setdefault(0, PATH), model.weight)]
+        with gpupool.Service(func) as service:
+            assert service(0) == (*["first"] * 4, 2)
+            for PATH in "second", "third":
+                service.update(func)
+                check(service, (*[PATH] * 4, 2))
+    """)
+
+
 def test_an_update_keeps_a_global_that_loading_func_assigns(run):
     run("""
         session = None
@@ -294,15 +338,16 @@ def test_an_update_warns_when_it_undoes_the_initializers_work(run):
     """)
 
 
-def test_an_update_warns_when_the_initializer_has_taken_a_changed_global(run):
-    run("""
+@pytest.mark.parametrize("source", ["model", "given"])
+def test_an_update_warns_when_the_initializer_has_taken_a_changed_global(run, source):
+    run(f"""
         model = Part()
-        def load():
+        def load(given):
             global model
-            model = model.prepare()
+            model = {source}
         def func(batch):
             return [model.weight]
-        with gpupool.Service(func, initializer=load) as service:
+        with gpupool.Service(func, 1, load, (model,)) as service:
             service.update(func)
             model.weight = 2
             with pytest.warns(RuntimeWarning, match="'model' has changed, but update does not send it"):
@@ -321,6 +366,21 @@ def test_a_global_that_only_collate_or_the_initializer_names_stays_and_draws_no_
             for func, expected in (list, 1), (lambda batch: words and batch, 2), (list, 1):
                 service.update(func)
                 check(service, expected)
+    """)
+
+
+def test_a_deleted_global_does_not_go_back_to_the_initializers_value(run):
+    run("""
+        rate = 1
+        def func(batch):
+            return [rate]
+        with gpupool.Service(func, initializer=lambda: rate) as service:
+            rate = 2
+            service.update(func)
+            del rate
+            service.update(func)
+            with pytest.raises(NameError, match="rate"):
+                service(0)
     """)
 
 
