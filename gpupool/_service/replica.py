@@ -10,6 +10,7 @@ import array
 import contextlib
 import dataclasses
 import functools
+import gc
 import marshal
 import mmap
 import os
@@ -124,6 +125,7 @@ class _Replica(Handler):
         if kind != PREPARE:
             self._model.decide(message)
             self.send(DECIDED)
+            gc.collect()  # a hook puts a model in a cycle, and the collector is not moved by its GPU memory
             return
         self._journal([])
         failure = None

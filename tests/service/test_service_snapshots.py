@@ -428,3 +428,18 @@ def test_an_update_frees_the_globals_of_earlier_versions(run):
             service.update(lambda batch: count())
             assert service(0) == 0
     """)
+
+
+def test_an_update_frees_a_model_that_is_in_a_reference_cycle(run):
+    run("""
+        import gc
+        class Model(Part):
+            def __call__(self, batch):
+                return [sum(type(obj) is Model for obj in gc.get_objects())]
+        model = Model()
+        model.hook = model.prepare
+        with gpupool.Service(model, initializer=gc.disable) as service:
+            for _ in range(3):
+                service.update(model)
+                assert service(0) == 1
+    """)
