@@ -333,16 +333,6 @@ class Exporter:
         record = self._records.get(key)
         return record is not None and record.definition is not definition
 
-    def digest(self, key: Key) -> bytes | None:
-        """Of the key's value now, which is not stored. None if it has no value that can be pickled."""
-        value, packer = script.lookup(key), self.packer()
-        try:
-            return None if value is MISSING else check_value(packer, key, value, None).digest
-        except Exception:
-            return None
-        finally:
-            packer.close()
-
     def forget_others(self, kept: Collection[Definition]) -> None:
         """The script's globals and classes get new definitions when next they are needed, except for these."""
         with self._lock:

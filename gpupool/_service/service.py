@@ -101,9 +101,9 @@ class Service:
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
         main = replica.main, (settings, initializer, initargs, collate)
         snapshots = Snapshots(main, names, options.serializer)
-        if initializer is not None:
-            snapshots.watch(initializer, initargs)
+        snapshots.watch(initializer, initargs)
         body, (pickled, _) = snapshots.body, snapshots.take(func)
+        snapshots.check_modules(func, pickled)
         try:
             sending, receiving = zip(*[protocol.new_inlet() for _ in range(1 + count)], strict=True)
             page = loads.new_page(count)
@@ -202,6 +202,7 @@ class Service:
         pickled, replaced = snapshots.take(func)
         supervisor.update(pickled)
         snapshots.warn(replaced)
+        snapshots.check_modules(func, pickled)
 
     def wait_ready(self, timeout: float | str | None = None) -> None:
         """Return when every replica has loaded `func`, or raise why one cannot."""

@@ -2,7 +2,8 @@
 
 One exporter does them all, so that globals which share objects still do in a replica. A global of the initializer's
 keeps its definition until it changes, and with it whatever the replica has done to it. Any other gets a new one in each
-snapshot, since what the old `func` did to it, such as filling a cache, may not suit the new.
+snapshot, since what the old `func` did to it, such as filling a cache, may not suit the new. A random generator is
+the exception: a new copy would repeat its numbers.
 """
 
 from __future__ import annotations
@@ -13,18 +14,28 @@ from typing import Any
 from gpupool._errors import warn_once
 from gpupool._serialize import culprit, script
 from gpupool._serialize.bundles import Pickled
-from gpupool._serialize.definitions import with_links
+from gpupool._serialize.definitions import Definition, with_links
 from gpupool._serialize.exporter import Exporter
 from gpupool._serialize.fingerprints import fingerprint
-from gpupool._serialize.script import ATTRIBUTE, GLOBAL, IMPORTED, Key
+from gpupool._serialize.script import ATTRIBUTE, GLOBAL, IMPORTED, MISSING, Key
+from gpupool._service import module_data
+from gpupool._spawn.generators import generator_types
 
 _REPLACED = (
     "update has replaced {!r}, which the initializer uses. That does not run again, so if it changed the object, "
     "as eval() and to(device) do, its work is lost: do it in func instead."
 )
 _NOT_SENT = (
-    "{!r} has changed, but update does not send it, since the initializer assigns that global. "
-    "Pass the model itself to Service and to update, or prepare it in func."
+    "{!r} has changed, but update does not send it, since that global is assigned by the initializer or collate, or "
+    "by code of a class that they use. Pass it to Service and to update as func, or as func's argument."
+)
+_CACHED = (
+    "update has replaced {!r}, but {}() keeps what it has cached, since the initializer calls it too. "
+    "Call it only in func, or pass it the value as an argument."
+)
+_IN_MODULE = (
+    "{!r} has changed, but update does not send it, since func reaches it through its module. "
+    "Pass the model itself to Service and to update, or give it to func as an argument, with functools.partial."
 )
 
 
@@ -34,19 +45,31 @@ class Snapshots:
         self._exporter = Exporter(serializer)
         self.body = Pickled(body, names, serializer, exporter=self._exporter)
         self._lasting = set(with_links(self.body.definitions.values()))
+        self._generators: set[Definition] = set()
         self._used: set[Key] = set()
         """The data that the initializer uses, until a change to it has been reported."""
         self._digests: dict[Key, bytes | None] = {}
         """The same for data that it assigns too. That is never sent, so only a digest can show a change."""
+        self._cached_by: dict[Key, str] = {}
+        """The globals that the initializer's cached functions read, each with the name of one such function."""
+        self._in_modules: dict[str, bytes | None] = {}
+        """The first digest of what `func` reads in the user's modules, or None once a change has been reported."""
 
     def watch(self, initializer: object, initargs: Sequence[object]) -> None:
         """The initializer does not run again, so an update either undoes its work on a global or cannot reach it."""
         exporter, assigns = self._exporter, self.body.all_assigns()
-        needed = exporter.needed_by(exporter.function(initializer), frozenset())
+        needed = {} if initializer is None else exporter.needed_by(exporter.function(initializer), frozenset())
         used = {key for key, d in needed.items() if key[0] in (GLOBAL, ATTRIBUTE, IMPORTED) and not d.inert}
         given = {id(argument) for argument in initargs if fingerprint(argument) is None}
         self._used = used - assigns
-        self._digests = {key: exporter.digest(key) for key in assigns if key in used or id(script.lookup(key)) in given}
+        for key in assigns:
+            value = script.lookup(key)
+            if key in used or id(value) in given or type(value) in (int, float):  # such as a rate that decays
+                self._digests[key] = self._digest(value)
+        for key in needed:
+            if hasattr(type(function := script.lookup(key)), "cache_info"):
+                read = exporter.needed_by(exporter.function(function), frozenset())
+                self._cached_by |= dict.fromkeys(read.keys() - assigns - {key}, key[2])
 
     def take(self, func: Callable[[Any], Any]) -> tuple[Pickled, set[Key]]:
         """Also return the globals on which it would undo the initializer's work."""
@@ -54,16 +77,43 @@ class Snapshots:
         exporter.skipped |= self.body.all_assigns()  # they are each replica's own
         try:
             pickled = Pickled(func, {culprit.name_of(func): func}, exporter.serializer, exporter=exporter)
-            return pickled, {key for key in self._used if key in first and exporter.has_replaced(key, first[key])}
+            kinds, sent = generator_types(), pickled.definitions
+            self._generators = {sent[key] for key in sent if issubclass(type(script.lookup(key)), kinds)}
+            watched = (self._used | self._cached_by.keys()) & first.keys()
+            return pickled, {key for key in watched if exporter.has_replaced(key, first[key])}
         finally:
-            exporter.forget_others(self._lasting)
+            exporter.forget_others(self._lasting | self._generators)
+
+    def check_modules(self, func: Callable[[Any], Any], pickled: Pickled) -> None:
+        """Warn of a change to what it reads in the user's modules, since the first `func` that read that."""
+        sent = {id(value): value for value in map(script.lookup, pickled.definitions)}
+        for name, value in module_data.read_by([func, *sent.values()]).items():
+            is_sent = id(value) in sent and fingerprint(value) is None  # an equal constant is no sign
+            if not is_sent and self._in_modules.get(name, b"") is not None:
+                digest = self._digest(value)
+                if self._in_modules.setdefault(name, digest) != digest:
+                    self._in_modules[name] = None
+                    warn_once(_IN_MODULE.format(name))
+
+    def _digest(self, value: object) -> bytes | None:
+        """None if there is no value that can be pickled."""
+        packer = self._exporter.packer(inherited=False)
+        packer.renews_locks = True
+        try:
+            return None if value is MISSING else packer.draft(value).digest()
+        except Exception:
+            return None
+        finally:
+            packer.close()
 
     def warn(self, replaced: set[Key]) -> None:
         """Call it after an update, with what `take` returned."""
-        self._used = self._used - replaced
+        used, self._used = self._used, self._used - replaced
         for key in replaced:
-            warn_once(_REPLACED.format(key[2].partition(" ")[0]))
+            name, function = key[2].partition(" ")[0], self._cached_by.pop(key, None)
+            if key in used or function:
+                warn_once(_CACHED.format(name, function) if function else _REPLACED.format(name))
         for key, digest in self._digests.copy().items():
-            if self._exporter.digest(key) not in (digest, None):
+            if self._digest(script.lookup(key)) not in (digest, None):
                 self._digests.pop(key, None)
                 warn_once(_NOT_SENT.format(key[2]))

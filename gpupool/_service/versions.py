@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpupool._serialize import importer, own_run, script
+from gpupool._serialize import classes, importer, own_run, script
 from gpupool._serialize.bundles import Bundle
 from gpupool._serialize.script import ATTRIBUTE, CLASS, GLOBAL, IMPORTED, Key
 from gpupool._spawn.runtime import Runtime
@@ -27,6 +27,8 @@ class Version:
     """The keys that an item may not replace."""
     set_aside: dict[Key, Any] | None = None
     """While another version is bound: the values that this one had."""
+    added: dict[Key, Any] = dataclasses.field(default_factory=dict)
+    """The same for the attributes that the replica gave its classes."""
 
 
 class Versions:
@@ -61,6 +63,7 @@ class Versions:
         # Equal contents are no reason to keep a value: the replica may have changed its copy of the other.
         importer.invalidate(key for key in keys if key[0] in (GLOBAL, ATTRIBUTE, CLASS, IMPORTED))
         old.set_aside = {key: script.lookup(key) for key in keys if key[0] in (GLOBAL, ATTRIBUTE)}
+        old.added = self._remove_added(old, keys)
         self._initial = old.set_aside | self._initial
         values, new.set_aside = new.set_aside, None
         if values is None:
@@ -69,8 +72,22 @@ class Versions:
         importer.pin(new.pinned)
         self._cache.bind(list(new.ids.values()))
         script.owned |= new.assigns
-        for key, value in values.items():
+        added, new.added = new.added, {}
+        for key, value in (values | added).items():
             script.assign(key, value)
+
+    def _remove_added(self, old: Version, keys: set[Key]) -> dict[Key, Any]:
+        """A class stays the same object, so a model that was cached on it would outlast its version."""
+        added = {}
+        for _, class_id, _ in {key for key in keys & old.ids.keys() if key[0] == CLASS} - self._first.ids.keys():
+            cls = script.classes.get(class_id)
+            if cls is not None and (CLASS, class_id, "") not in self._given:
+                for name, value in list(vars(cls).items()):
+                    key = ATTRIBUTE, class_id, name
+                    if classes.is_data(cls, name, value) and key not in importer.versions and key not in old.pinned:
+                        added[key] = value
+                        delattr(cls, name)
+        return added
 
     def drop_others(self) -> None:
         """Free what only the versions that are not bound had."""

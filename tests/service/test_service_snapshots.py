@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from helpers import need
 
 PRELUDE = """
 import gpupool, os, pytest, signal, warnings
@@ -442,4 +443,136 @@ def test_an_update_frees_a_model_that_is_in_a_reference_cycle(run):
             for _ in range(3):
                 service.update(model)
                 assert service(0) == 1
+    """)
+
+
+def test_an_update_drops_an_attribute_that_func_gave_a_class_and_a_failed_one_does_not(run):
+    run("""
+        PATH = "first"
+        class Holder:
+            pass
+        class Prepared:
+            pass
+        class Corrupt:
+            def __reduce__(self):
+                return int, ("corrupt",)
+        def func(batch):
+            if not hasattr(Holder, "loaded"):
+                Holder.loaded = [PATH]
+            Holder.loaded.append(Prepared.mark)
+            return [Holder.loaded]
+        with gpupool.Service(func, initializer=lambda: setattr(Prepared, "mark", 1)) as service:
+            assert service(0) == ["first", 1]
+            PATH, corrupt = "second", Corrupt()
+            with pytest.raises(Exception, match="corrupt"):
+                service.update(lambda batch: (func, corrupt))
+            assert service(0) == ["first", 1, 1]
+            service.update(func)
+            check(service, ["second", 1])
+    """)
+
+
+@pytest.mark.parametrize("make", ["random.Random", "numpy.random.default_rng", "numpy.random.RandomState"])
+def test_an_update_does_not_rewind_a_generator_unless_it_has_changed(run, make):
+    need("numpy")
+    run(f"""
+        import numpy, random
+        rng, oracle, policy = {make}(0), {make}(0), Part()
+        policy.rng = rng
+        def func(batch):
+            return [(rng.random(), policy.weight, policy.rng is rng)]
+        with gpupool.Service(func) as service:
+            for policy.weight in range(3):
+                service.update(func)
+                assert service(0) == (oracle.random(), policy.weight, True)
+            policy.rng = rng = {make}(1)
+            service.update(func)
+            assert service(0)[0] == {make}(1).random()
+    """)
+
+
+def test_an_update_warns_when_the_initializer_has_cached_what_depends_on_a_changed_global(run):
+    run("""
+        import functools
+        PATH, RATE = "first", 1
+        @functools.cache
+        def load():
+            return PATH
+        def func(batch):
+            return [(load(), RATE)]
+        with gpupool.Service(func, initializer=lambda: (load(), RATE)) as service:
+            RATE = 2
+            service.update(func)
+            PATH = "second"
+            with pytest.warns(RuntimeWarning, match=r"replaced 'PATH', but load\\(\\) keeps"):
+                service.update(func)
+            service.update(func)
+    """)
+
+
+MODELS = """
+import threading
+
+class Model:
+    weight = 1
+
+    def __call__(self, batch):
+        with lock:
+            return [self.weight * RATE]
+
+model, lock, RATE, steps = Model(), threading.Lock(), 1, []
+
+def predict(batch):
+    return model(batch)
+"""
+
+
+@pytest.mark.parametrize("func", ["models.predict", "lambda batch: models.model(batch)", "functools.partial(predict)"])
+@pytest.mark.parametrize(("change", "name"), [("model.weight", "model"), ("RATE", "RATE")])
+def test_an_update_warns_of_a_change_that_func_reads_through_a_module(run, tmp_path, func, change, name):
+    (tmp_path / "models.py").write_text(MODELS)
+    run(f"""
+        import functools, models
+        from models import predict
+        with gpupool.Service({func}) as service:
+            models.steps.append(1)
+            service.update({func})
+            models.{change} = 2
+            with pytest.warns(RuntimeWarning, match="'models.{name}' has changed, but update does not send it"):
+                service.update({func})
+            service.update({func})
+            check(service, 1)
+    """)
+
+
+def test_a_modules_object_that_is_sent_draws_no_warning(run, tmp_path):
+    (tmp_path / "models.py").write_text(MODELS)
+    run("""
+        import functools, models
+        func = functools.partial(lambda model, batch: models.predict(batch), models.model)
+        with gpupool.Service(func) as service:
+            models.model.weight = 2
+            service.update(func)
+            check(service, 2)
+    """)
+
+
+@pytest.mark.parametrize("option", ["collate=agent.collate", "initializer=agent.prepare"])
+def test_an_update_warns_of_a_changed_number_that_another_method_assigns(run, option):
+    run(f"""
+        epsilon = 1.0
+        class Agent(Part):
+            def collate(self, items):
+                return items
+            def decay(self):
+                global epsilon
+                epsilon /= 2
+            def act(self, batch):
+                return [epsilon]
+        agent = Agent()
+        with gpupool.Service(agent.act, {option}) as service:
+            service.update(agent.act)
+            agent.decay()
+            with pytest.warns(RuntimeWarning, match="'epsilon' has changed, but update does not send it"):
+                service.update(agent.act)
     """)
