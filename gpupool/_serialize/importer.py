@@ -63,6 +63,10 @@ def invalidate(keys: Iterable[Key]) -> None:
             versions[key] = b""
 
 
+def sent_attributes(class_id: str) -> frozenset[str]:
+    return _class_attributes.get(class_id, frozenset())
+
+
 def _forget_class(class_id: str) -> None:
     """Drop what is known of a class that has been freed, so that it is bound afresh if it is sent again."""
     if script.classes.get(class_id) is None and _class_watches.pop(class_id, None):

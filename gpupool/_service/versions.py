@@ -82,9 +82,12 @@ class Versions:
         for _, class_id, _ in {key for key in keys & old.ids.keys() if key[0] == CLASS} - self._first.ids.keys():
             cls = script.classes.get(class_id)
             if cls is not None and (CLASS, class_id, "") not in self._given:
+                sent = importer.sent_attributes(class_id)
                 for name, value in list(vars(cls).items()):
                     key = ATTRIBUTE, class_id, name
-                    if classes.is_data(cls, name, value) and key not in importer.versions and key not in old.pinned:
+                    is_new_code = callable(value) and name not in sent and not name.endswith("__")  # torch.compile's
+                    is_own = is_new_code or classes.is_data(cls, name, value)
+                    if is_own and key not in importer.versions and key not in old.pinned:
                         added[key] = value
                         delattr(cls, name)
         return added
