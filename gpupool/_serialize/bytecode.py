@@ -19,6 +19,7 @@ class Names(NamedTuple):
     """Through ``global``."""
     attributes: frozenset[str]
     assigns_nonlocal: bool
+    imports: frozenset[str]
 
 
 _cache: WeakKeys[Names] = WeakKeys()
@@ -71,6 +72,7 @@ def names_in(code: types.CodeType) -> Names:
     names = _cache.get(code)
     if names is None:
         reads, assigns, attributes, cells = set(), set(), set(code.co_names), False
+        imports = set()
         for instruction in dis.get_instructions(code):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 reads.add(instruction.argval)
@@ -78,12 +80,16 @@ def names_in(code: types.CodeType) -> Names:
                 assigns.add(instruction.argval)
             elif instruction.opname in ("STORE_DEREF", "DELETE_DEREF"):
                 cells |= instruction.argval in code.co_freevars
+            elif instruction.opname == "IMPORT_NAME":
+                imports.add(instruction.argval)
         for part in map(names_in, inner(code)):
             reads |= part.reads
             assigns |= part.assigns
             attributes |= part.attributes
             cells |= part.assigns_nonlocal
-        names = _cache[code] = Names(frozenset(reads), frozenset(assigns), frozenset(attributes), cells)
+            imports |= part.imports
+        names = Names(frozenset(reads), frozenset(assigns), frozenset(attributes), cells, frozenset(imports))
+        _cache[code] = names
     return names
 
 

@@ -5,8 +5,10 @@ A pickle's own bytes would not do: they show which equal strings are one object,
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
+import itertools
 import math
 import types
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from gpupool._serialize.packer import Packer, Reach
 
 _ATOMS = frozenset({int, float, bool, type(None), tuple})
 _MOST_OBJECTS, _MOST_BYTES = 50_000, 1 << 22
+_SAMPLED_OBJECTS, _SAMPLED_ITEMS, _SAMPLED_TEXT = 10_000, 64, 1024
+_CONTAINERS = dict, list, tuple, set, frozenset, collections.deque
 
 
 class _TooLarge(BaseException):
@@ -87,14 +91,56 @@ class _Digester(Packer):
         return super().buffer(nbytes, fill)
 
 
+class _Sampler(_Digester):
+    def __init__(self, name_of: Callable[[object], object]) -> None:
+        super().__init__(name_of, is_limited=False)
+        self._count = itertools.count()
+
+    def _stand_in(self, obj: Any) -> object:
+        cls = type(obj)
+        if next(self._count) >= _SAMPLED_OBJECTS:
+            return 0
+        if cls in (str, bytes, bytearray) and len(obj) > _SAMPLED_TEXT:
+            return len(obj), obj[:: len(obj) // _SAMPLED_TEXT + 1]
+        if issubclass(cls, _CONTAINERS) and len(obj) > _SAMPLED_ITEMS:
+            return len(obj), _some_items(obj)
+        if all(hasattr(cls, name) for name in ("__array__", "shape", "tolist")):
+            return self._name_of(obj) or _some_elements(obj)
+        return super()._stand_in(obj)
+
+
+def _some_items(container: Any) -> list[object]:
+    """From both ends, since a model's last layers may be all that learn."""
+    items = container.items() if isinstance(container, dict) else container
+    ends = iter(items), (iter if isinstance(items, (set, frozenset)) else reversed)(items)
+    return [item for end in ends for item in itertools.islice(end, _SAMPLED_ITEMS // 2)]
+
+
+def _some_elements(array: Any) -> str:
+    shape = tuple(array.shape)
+    each = max(1, round(_SAMPLED_ITEMS ** (1 / max(1, sum(length > 1 for length in shape)))))
+    try:
+        return repr((shape, array[tuple(slice(None, None, -(-length // each) or 1) for length in shape)].tolist()))
+    except Exception:  # a sparse tensor, or one with no data
+        return repr(shape)
+
+
+def sample_digest(obj: object, name_of: Callable[[object], object]) -> bytes | None:
+    """Of a part of `obj`, so that the cost does not grow with its size. It may miss a change."""
+    return _digest(_Sampler(name_of), obj)
+
+
 def digest(held: contents.Contents, name_of: Callable[[object], object], *, is_limited: bool = False) -> bytes | None:
     """None if it cannot be taken, or if it `is_limited` and the contents are large.
 
     `name_of` gives a name for an object that is not to be looked into, and otherwise None.
     """
-    digester = _Digester(name_of, is_limited)
+    return _digest(_Digester(name_of, is_limited), tuple(held))
+
+
+def _digest(digester: _Digester, obj: object) -> bytes | None:
     try:
-        return digester.draft(tuple(held)).digest()
+        return digester.draft(obj).digest()
     except (Exception, _TooLarge):
         return None
     finally:

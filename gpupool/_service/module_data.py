@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
-from gpupool._serialize import modules, script
+from gpupool._serialize import classes, modules, script
 from gpupool._serialize.bytecode import names_in
 
 _CODE = types.FunctionType, types.ModuleType, type
@@ -29,14 +30,21 @@ def _code_of(value: Any) -> list[Any]:
         return [value.func, *value.args, *value.keywords.values()]
     if kind is property:
         return [value.fget]
+    if kind is functools.cached_property:
+        return [value.func]
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):  # it is empty
+            return [value.cell_contents]
     if kind in (classmethod, staticmethod) or hasattr(kind, "cache_info"):
         return [getattr(value, "__wrapped__", None)]
-    return [vars(value).get("__wrapped__")] if kind is types.FunctionType else [kind]
+    if kind is types.FunctionType:
+        return [vars(value).get("__wrapped__"), *(value.__closure__ or ()), *(value.__defaults__ or ())]
+    return [kind]
 
 
 def read_by(roots: Iterable[object]) -> dict[str, object]:
-    """By ``module.name``. It follows names in code, and does not look inside data."""
-    todo, seen = list(roots), dict[int, object]()
+    """By ``module.name`` or ``module.Class.name``. It follows names in code, and does not look inside data."""
+    todo, seen = list(roots), dict[int, Any]()
     spaces: list[dict[str, Any]] = []
     attributes: set[str] = set()
     data: dict[str, object] = {}
@@ -53,10 +61,17 @@ def read_by(roots: Iterable[object]) -> dict[str, object]:
             seen[id(value)] = value
             todo += _code_of(value)
             if type(value) is types.FunctionType and _is_users(value.__globals__.get("__name__")):
-                attributes |= names_in(value.__code__).attributes
-                reach(value.__globals__, names_in(value.__code__).reads)
+                names = names_in(value.__code__)
+                attributes |= names.attributes
+                reach(value.__globals__, names.reads)
+                todo += map(sys.modules.get, names.imports)
             elif modules.is_users(value):
                 spaces.append(modules.namespace_of(value))
         for space in () if todo else spaces:  # any attribute in the code may be looked up on any of the modules
             reach(space, attributes)
+    for cls in seen.values():
+        if issubclass(type(cls), type) and _is_users(cls.__module__) and script.by_name(cls):
+            named = ((name, vars(cls)[name]) for name in attributes & vars(cls).keys())
+            prefix = f"{cls.__module__}.{cls.__qualname__}"
+            data.update((f"{prefix}.{name}", value) for name, value in named if classes.is_data(cls, name, value))
     return data

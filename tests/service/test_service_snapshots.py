@@ -446,6 +446,24 @@ def test_an_update_frees_a_model_that_is_in_a_reference_cycle(run):
     """)
 
 
+def test_an_update_drops_a_function_that_func_gave_a_class(run):
+    run("""
+        weight = 1
+        class Holder:
+            def method(self):
+                return "kept"
+        def func(batch):
+            if not hasattr(Holder, "compiled"):
+                Holder.compiled = lambda weight=weight: weight
+            return [(Holder.compiled(), Holder().method())]
+        with gpupool.Service(func) as service:
+            assert service(0) == (1, "kept")
+            weight = 2
+            service.update(func)
+            check(service, (2, "kept"))
+    """)
+
+
 def test_an_update_drops_an_attribute_that_func_gave_a_class_and_a_failed_one_does_not(run):
     run("""
         PATH = "first"
@@ -491,8 +509,27 @@ def test_an_update_does_not_rewind_a_generator_unless_it_has_changed(run, make):
     """)
 
 
-def test_an_update_warns_when_the_initializer_has_cached_what_depends_on_a_changed_global(run):
+def test_a_failed_update_does_not_rewind_a_generator(run):
     run("""
+        import random
+        rng, oracle = random.Random(0), random.Random(0)
+        class Corrupt:
+            def __reduce__(self):
+                return int, ("corrupt",)
+        def func(batch):
+            return [rng.random()]
+        with gpupool.Service(func) as service:
+            assert service(0) == oracle.random()
+            with pytest.raises(Exception, match="corrupt"):
+                service.update(lambda batch, corrupt=Corrupt(): batch)
+            service.update(func)
+            assert service(0) == oracle.random()
+    """)
+
+
+@pytest.mark.parametrize("option", ["initializer=lambda: (load(), RATE)", "collate=lambda items: load() and items"])
+def test_an_update_warns_when_a_cache_that_stays_depends_on_a_changed_global(run, option):
+    run(f"""
         import functools
         PATH, RATE = "first", 1
         @functools.cache
@@ -500,7 +537,7 @@ def test_an_update_warns_when_the_initializer_has_cached_what_depends_on_a_chang
             return PATH
         def func(batch):
             return [(load(), RATE)]
-        with gpupool.Service(func, initializer=lambda: (load(), RATE)) as service:
+        with gpupool.Service(func, {option}) as service:
             RATE = 2
             service.update(func)
             PATH = "second"
@@ -527,13 +564,29 @@ def predict(batch):
 """
 
 
-@pytest.mark.parametrize("func", ["models.predict", "lambda batch: models.model(batch)", "functools.partial(predict)"])
-@pytest.mark.parametrize(("change", "name"), [("model.weight", "model"), ("RATE", "RATE")])
+@pytest.mark.parametrize(
+    "func",
+    [
+        "models.predict",
+        "lambda batch: models.model(batch)",
+        "functools.partial(predict)",
+        "decorate(predict)",
+        "imports_it",
+    ],
+)
+@pytest.mark.parametrize(
+    ("change", "name"), [("model.weight", "model"), ("RATE", "RATE"), ("Model.weight", "Model.weight")]
+)
 def test_an_update_warns_of_a_change_that_func_reads_through_a_module(run, tmp_path, func, change, name):
     (tmp_path / "models.py").write_text(MODELS)
     run(f"""
         import functools, models
         from models import predict
+        def decorate(inner):
+            return lambda batch: inner(batch)
+        def imports_it(batch):
+            import models as inner
+            return inner.predict(batch)
         with gpupool.Service({func}) as service:
             models.steps.append(1)
             service.update({func})
@@ -542,6 +595,67 @@ def test_an_update_warns_of_a_change_that_func_reads_through_a_module(run, tmp_p
                 service.update({func})
             service.update({func})
             check(service, 1)
+    """)
+
+
+def test_an_update_warns_of_a_model_that_is_sent_but_rebound_in_its_module_too(run, tmp_path):
+    (tmp_path / "models.py").write_text(MODELS)
+    run("""
+        import models
+        model = models.model
+        def func(batch):
+            return [(model.weight, models.predict(batch))]
+        with gpupool.Service(func) as service:
+            model = models.model = models.Model()
+            with pytest.warns(RuntimeWarning, match="'models.model' has changed"):
+                service.update(func)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        ("numpy.ones((4096, 2048))", "data *= 2"),
+        ("torch.nn.Linear(4096, 4096)", "data.weight.data += 1"),
+        ("dict.fromkeys(range(1_000_000), 1.5)", "data[-1] = 0"),
+        ("bytes(64 << 20)", "data += b'more'"),
+    ],
+)
+def test_a_change_to_a_modules_large_data_is_noticed_without_copying_it(run, tmp_path, make, change):
+    need("numpy")
+    need("torch")
+    (tmp_path / "models.py").write_text(f"import numpy, torch\ndata = {make}\ndef predict(batch): return data, batch")
+    run(f"""
+        import models, tracemalloc
+        with gpupool.Service(models.predict) as service:
+            tracemalloc.start()
+            service.update(models.predict)
+            assert tracemalloc.get_traced_memory()[1] < 4 << 20
+            models.{change}
+            with pytest.warns(RuntimeWarning, match="'models.data' has changed"):
+                service.update(models.predict)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        ("open(__file__)", "readline()"),
+        ("numpy.random.default_rng(0)", "random()"),
+        ("numpy.memmap(__file__ + '.bin', mode='r+')", "fill(1)"),
+        ("logging.getLogger(__name__)", "debug('caches the level')"),
+    ],
+)
+def test_using_a_modules_file_generator_or_logger_draws_no_warning(run, tmp_path, make, use):
+    need("numpy")
+    (tmp_path / "models.py").write_text(f"import logging, numpy\ndata = {make}\ndef predict(batch): return data, batch")
+    (tmp_path / "models.py.bin").write_bytes(bytes(8))
+    run(f"""
+        import models
+        warnings.simplefilter("ignore", ResourceWarning)
+        with gpupool.Service(models.predict) as service:
+            models.data.{use}
+            service.update(models.predict)
     """)
 
 
@@ -558,9 +672,12 @@ def test_a_modules_object_that_is_sent_draws_no_warning(run, tmp_path):
 
 
 @pytest.mark.parametrize("option", ["collate=agent.collate", "initializer=agent.prepare"])
-def test_an_update_warns_of_a_changed_number_that_another_method_assigns(run, option):
+@pytest.mark.parametrize("kind", ["float", "numpy.float64"])
+def test_an_update_warns_of_a_changed_number_that_another_method_assigns(run, option, kind):
+    need("numpy")
     run(f"""
-        epsilon = 1.0
+        import numpy
+        epsilon = {kind}(1)
         class Agent(Part):
             def collate(self, items):
                 return items
@@ -575,4 +692,24 @@ def test_an_update_warns_of_a_changed_number_that_another_method_assigns(run, op
             agent.decay()
             with pytest.warns(RuntimeWarning, match="'epsilon' has changed, but update does not send it"):
                 service.update(agent.act)
+    """)
+
+
+@pytest.mark.parametrize("option", ["collate=agent.collate", "initializer=agent.prepare"])
+def test_a_constant_that_an_uncalled_method_assigns_has_the_owners_value(run, option):
+    run(f"""
+        MODE = "train"
+        class Agent(Part):
+            def collate(self, items):
+                return items
+            def finish(self):
+                global MODE
+                MODE = "eval"
+        agent = Agent()
+        def func(batch):
+            return [MODE]
+        with gpupool.Service(func, {option}) as service:
+            assert service(0) == "train"
+            service.update(func)
+            check(service, "train")
     """)
