@@ -19,11 +19,17 @@ def _is_users(module_name: Any) -> bool:
     return module_name == script.MAIN or modules.is_users(sys.modules.get(module_name))
 
 
+def _users_classes(value: Any) -> list[type]:
+    """Those that a class, or an instance, has its attributes from."""
+    cls = value if issubclass(type(value), type) else type(value)
+    return [base for base in cls.__mro__ if _is_users(base.__module__)]
+
+
 def _code_of(value: Any) -> list[Any]:
     """What may run when `value` is called or used."""
     kind = type(value)
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else []
+        return [member for cls in _users_classes(value) for member in vars(cls).values()]
     if kind is types.MethodType:
         return [value.__func__, value.__self__]
     if issubclass(kind, functools.partial):
@@ -39,7 +45,8 @@ def _code_of(value: Any) -> list[Any]:
         return [getattr(value, "__wrapped__", None)]
     if kind is types.FunctionType:
         return [vars(value).get("__wrapped__"), *(value.__closure__ or ()), *(value.__defaults__ or ())]
-    return [kind]
+    # An instance has been made already, so what only `__init__` reads no longer matters.
+    return [member for cls in _users_classes(value) for name, member in vars(cls).items() if name != "__init__"]
 
 
 def read_by(roots: Iterable[object]) -> dict[str, object]:
@@ -69,8 +76,8 @@ def read_by(roots: Iterable[object]) -> dict[str, object]:
                 spaces.append(modules.namespace_of(value))
         for space in () if todo else spaces:  # any attribute in the code may be looked up on any of the modules
             reach(space, attributes)
-    for cls in seen.values():
-        if issubclass(type(cls), type) and _is_users(cls.__module__) and script.by_name(cls):
+    for cls in {id(cls): cls for value in seen.values() for cls in _users_classes(value)}.values():
+        if script.by_name(cls):
             named = ((name, vars(cls)[name]) for name in attributes & vars(cls).keys())
             prefix = f"{cls.__module__}.{cls.__qualname__}"
             data.update((f"{prefix}.{name}", value) for name, value in named if classes.is_data(cls, name, value))

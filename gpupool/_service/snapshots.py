@@ -9,6 +9,7 @@ the exception: a new copy would repeat its numbers.
 from __future__ import annotations
 
 import numbers
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,11 @@ def _digest(value: object) -> bytes | None:
     return None if value is MISSING else digests.sample_digest(value, _name_of)
 
 
+def _is_constant(value: object) -> bool:
+    """Not a module, which an initializer may mean to import only once it has set the environment."""
+    return fingerprint(value) is not None and not (callable(value) or isinstance(value, types.ModuleType))
+
+
 def _is_number(value: object) -> bool:
     return issubclass(type(value), numbers.Number) and type(value) is not bool
 
@@ -61,7 +67,7 @@ class Snapshots:
         self.body = Pickled(body, names, serializer, exporter=self._exporter)
         # Code that assigns a global may never run, so a constant starts as it is here.
         values = {key: script.lookup(key) for key in self.body.all_assigns()}
-        constants = [key for key, value in values.items() if not callable(value) and fingerprint(value) is not None]
+        constants = [key for key, value in values.items() if _is_constant(value)]
         self._exporter.collect(self.body.definitions, (), constants)
         self._lasting = set(with_links(self.body.definitions.values()))
         self._generators: dict[Key, Definition] = {}

@@ -7,6 +7,7 @@ history, it must end up with the globals that a replacement would have: the init
 from __future__ import annotations
 
 import dataclasses
+from enum import Enum
 from typing import Any
 
 from gpupool._serialize import classes, importer, own_run, script
@@ -29,6 +30,11 @@ class Version:
     """While another version is bound: the values that this one had."""
     added: dict[Key, Any] = dataclasses.field(default_factory=dict)
     """The same for the attributes that the replica gave its classes."""
+
+
+def _is_callable(name: str, value: object) -> bool:
+    """Such as what torch.compile returns. An enum's members and its `_tables_` are made with the class."""
+    return callable(value) and name[-1] != "_" and not isinstance(value, Enum)
 
 
 class Versions:
@@ -85,8 +91,7 @@ class Versions:
                 sent = importer.sent_attributes(class_id)
                 for name, value in list(vars(cls).items()):
                     key = ATTRIBUTE, class_id, name
-                    is_new_code = callable(value) and name not in sent and not name.endswith("__")  # torch.compile's
-                    is_own = is_new_code or classes.is_data(cls, name, value)
+                    is_own = classes.is_data(cls, name, value) or (name not in sent and _is_callable(name, value))
                     if is_own and key not in importer.versions and key not in old.pinned:
                         added[key] = value
                         delattr(cls, name)

@@ -713,3 +713,56 @@ def test_a_constant_that_an_uncalled_method_assigns_has_the_owners_value(run, op
             service.update(func)
             check(service, "train")
     """)
+
+
+def test_an_update_leaves_an_enum_whole(run):
+    run("""
+        import enum
+        class Scale(enum.Enum):
+            DOUBLE = 2
+            def __call__(self, number):
+                return self.value * number
+        class Access(int, enum.Flag):
+            READ, WRITE, RUN = 1, 2, 4
+        def func(batch):
+            return [(Scale.DOUBLE(int(n)), int(Access.READ | Access(int(n)))) for n in batch]
+        with gpupool.Service(func) as service:
+            assert service(2) == (4, 3)
+            service.update(func)
+            check(service, (8, 5), 4)
+    """)
+
+
+def test_the_initializer_can_set_the_environment_before_it_imports_a_global_module(run, tmp_path):
+    (tmp_path / "library.py").write_text("import os\nMODE = os.environ.get('LIBRARY_MODE')")
+    run("""
+        import library
+        def start():
+            global library
+            os.environ["LIBRARY_MODE"] = "serve"
+            import library
+        with gpupool.Service(lambda batch: [library.MODE], initializer=start) as service:
+            check(service, "serve")
+    """)
+
+
+def test_what_only_the_constructor_of_a_model_reads_draws_no_warning(run, tmp_path):
+    (tmp_path / "nets.py").write_text(
+        textwrap.dedent("""
+            WIDTH = 1
+            class Net:
+                count = 0
+                def __init__(self):
+                    Net.count += 1
+                    self.width = WIDTH
+                def __call__(self, batch):
+                    return [self.width]
+        """)
+    )
+    run("""
+        import nets
+        with gpupool.Service(nets.Net()) as service:
+            nets.WIDTH = 5
+            service.update(nets.Net())
+            check(service, 5)
+    """)
