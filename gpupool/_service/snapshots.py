@@ -74,7 +74,7 @@ class Snapshots:
         self._used: set[Key] = set()
         """The data that the initializer uses, until a change to it has been reported."""
         self._digests: dict[Key, bytes | None] = {}
-        """The same for data that it assigns too. That is never sent, so only a digest can show a change."""
+        """The same for data that it assigns too. No update sends that, so only a digest can show a change."""
         self._cached_by: dict[Key, str] = {}
         """The globals that cached functions of `body` read, each with the name of one such function."""
         self._in_modules: dict[str, bytes | None] = {}
