@@ -10,7 +10,7 @@ import os
 import uuid
 from collections.abc import Callable
 
-_LIBRARY = "libcuda.so.1"
+LIBRARY = "libcuda.so.1"
 _NOT_STARTED = 3
 _STARTED = (0, 100)  # success, and "no device"
 # These say that there is nothing to wait for: the driver or the context is gone, or a stream is being captured.
@@ -20,7 +20,7 @@ _HARMLESS = frozenset({0, _NOT_STARTED, 4, 100, 201, 709, *range(900, 910)})
 def _started() -> tuple[ctypes.CDLL, int] | None:
     """The driver and its number of GPUs, if it has started in this process."""
     try:
-        driver = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        driver = ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:
         return None
     count = ctypes.c_int()
@@ -77,24 +77,28 @@ def _synchronize(driver: ctypes.CDLL, count: int) -> int:
     return next((code for code in codes if code not in _HARMLESS), 0)
 
 
+def error_message(driver: ctypes.CDLL, code: int) -> str:
+    meaning = ctypes.c_char_p()
+    driver.cuGetErrorString(code, ctypes.byref(meaning))
+    return f"CUDA error {code}: {(meaning.value or b'unknown error').decode()}"
+
+
 def health_check() -> Callable[[], None] | None:
     """A function that waits for this process's GPU work, and raises if a context is spoiled. None without a driver.
 
     The library is loaded here, which does not start it, so that the function is one quick call until CUDA starts.
     """
     try:
-        driver = ctypes.CDLL(_LIBRARY)
+        driver = ctypes.CDLL(LIBRARY)
     except OSError:
         return None
     if not hasattr(driver, "cuDevicePrimaryCtxRelease_v2"):  # older than CUDA 11
         return None
     count = ctypes.c_int()
-    get_count, into_count = ctypes.PyDLL(_LIBRARY).cuDeviceGetCount, ctypes.byref(count)
+    get_count, into_count = ctypes.PyDLL(LIBRARY).cuDeviceGetCount, ctypes.byref(count)
 
     def check() -> None:
         if get_count(into_count) != _NOT_STARTED and (code := _synchronize(driver, count.value)):
-            meaning = ctypes.c_char_p()
-            driver.cuGetErrorString(code, ctypes.byref(meaning))
-            raise RuntimeError(f"CUDA error {code}: {(meaning.value or b'unknown error').decode()}")
+            raise RuntimeError(error_message(driver, code))
 
     return check

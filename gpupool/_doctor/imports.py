@@ -12,7 +12,7 @@ import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
-from gpupool._devices.driver import cuda_started
+from gpupool._devices.driver import LIBRARY, cuda_started
 from gpupool._errors import describe
 from gpupool._serialize.modules import is_installed
 
@@ -101,7 +101,7 @@ def _import(name: str) -> None:
 def examine(name: str) -> Finding:
     sys.argv[:] = [name]
     try:
-        watch = _Watch(ctypes.CDLL("libcuda.so.1"))  # loading it does not start it
+        watch = _Watch(ctypes.CDLL(LIBRARY))  # loading it does not start it
     except OSError:
         watch = None
     error = None

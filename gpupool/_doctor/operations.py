@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool import _identity
+from gpupool._devices.driver import LIBRARY
 from gpupool._errors import DeviceError
 
 # Each needs a kernel, which is what shows a build that is too old for its GPU. Any other backend has been
@@ -36,7 +37,7 @@ def through_framework() -> str:
 
 def through_driver() -> str:
     """Have this worker's GPU fill a word of its memory, and read it back."""
-    driver = ctypes.CDLL("libcuda.so.1")
+    driver = ctypes.CDLL(LIBRARY)
 
     def call(name: str, *arguments: object) -> None:
         if code := getattr(driver, name)(*arguments):

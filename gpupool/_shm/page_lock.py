@@ -15,6 +15,7 @@ import threading
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 
+from gpupool._devices.driver import LIBRARY, error_message
 from gpupool._errors import warn_once
 from gpupool._shm import leases
 
@@ -29,14 +30,12 @@ _locked: dict[leases.Borrowed, set[Locker]] = {}
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(LIBRARY)
 
 
 def _check(code: int) -> None:
     if code:
-        meaning = ctypes.c_char_p()
-        _driver().cuGetErrorString(code, byref(meaning))
-        raise OSError(f"CUDA error {code}: {(meaning.value or b'unknown error').decode()}")
+        raise OSError(error_message(_driver(), code))
 
 
 def locked_bytes() -> int:

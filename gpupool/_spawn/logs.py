@@ -28,6 +28,11 @@ _PLAIN = str, int, float, bool, type(None)
 _DESTINATIONS = "baseFilename", "address", "host", "port", "url", "mailhost", "toaddrs"  # of the standard handlers
 
 
+def named_loggers() -> list[logging.Logger]:
+    """All but the root."""
+    return [log for log in list(logging.root.manager.loggerDict.values()) if isinstance(log, logging.Logger)]
+
+
 def debug(message: str, *arguments: object) -> None:
     """gpupool's own records are logged in the middle of its work, which a handler that raises must not stop."""
     try:
@@ -131,8 +136,8 @@ class LogLevels:
     @classmethod
     def capture(cls) -> LogLevels:
         loggers = {"root": _Settings.of(logging.root)}
-        for log in list(logging.root.manager.loggerDict.values()):
-            if isinstance(log, logging.Logger) and (settings := _Settings.of(log)) != _UNTOUCHED:
+        for log in named_loggers():
+            if (settings := _Settings.of(log)) != _UNTOUCHED:
                 loggers[log.name] = settings
         names = {*loggers, *(name.partition(".")[0] for name in loggers)}
         return cls(loggers, logging.root.manager.disable, frozenset(filter(sys.modules.__contains__, names)))

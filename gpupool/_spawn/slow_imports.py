@@ -26,6 +26,7 @@ from gpupool._options import WorkerOptions
 from gpupool._script import import_hook
 from gpupool._serialize import modules
 from gpupool._spawn import branch, generators
+from gpupool._spawn.logs import named_loggers
 
 VETTED = frozenset({"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics", "transformers"})
 """Importing these starts no thread, keeps no file open, reads no variable that pins a worker, and seeds no generator
@@ -120,19 +121,15 @@ class SlowImportWatch:
 # In the branch
 
 
-def _loggers() -> list[logging.Logger]:
-    return [log for log in list(logging.root.manager.loggerDict.values()) if isinstance(log, logging.Logger)]
-
-
 def _import(names: Sequence[str]) -> bool:
-    old, had_handlers = generators.find_generators(()), {log for log in _loggers() if log.handlers}
+    old, had_handlers = generators.find_generators(()), {log for log in named_loggers() if log.handlers}
     for name in names:
         with contextlib.suppress(Exception, SystemExit):  # a worker that needs it will report why
             importlib.import_module(name)
     new = [generator for generator in generators.find_generators(()) if generator not in old]
     os.register_at_fork(after_in_child=functools.partial(generators.reseed, new))
     # Lightning adds its handlers only if the root has none, as here. A worker's records go to the parent's instead.
-    for log in _loggers():
+    for log in named_loggers():
         if log not in had_handlers and any(isinstance(handler, logging.StreamHandler) for handler in log.handlers):
             log.handlers.clear()
             log.propagate = True

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpupool._devices.driver import LIBRARY
 from gpupool._shm import segments
 from gpupool.vector._buffers import Buffers
 from gpupool_torch.devices import parse_device
@@ -42,7 +43,7 @@ class Tensors:
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()  # which makes the context current
             # The driver is called, as a refusal from CUDA's runtime would also fail torch's next kernel.
-            lock = ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2
+            lock = ctypes.CDLL(LIBRARY).cuMemHostRegister_v2
             address, size = ctypes.c_void_p(segments.address_of(memory)), ctypes.c_size_t(len(memory))
             if lock(address, size, _FOR_ALL_CONTEXTS) == 0:  # if not, the copies are only slower
                 self._unlock = weakref.finalize(self, _unlock, memory, os.getpid())
