@@ -187,3 +187,49 @@ def test_a_numpy_caller_gets_numpy_arrays_in_each_items_named_tuple():
     with gpupool.Service(lambda batch: [item.max(0) for item in batch], backend="torch") as service:
         result = service(numpy.array([1.0, 3.0, 2.0]))
     assert (type(result.values), result.values, result.indices) == (numpy.float64, 3, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("func", ["model", "lambda batch: model(batch)"])
+def test_updates_follow_a_model_that_learns_on_the_gpu(script, func):
+    need("torch")
+    source = f"""
+        import gpupool, os, signal, torch
+
+        class Model(torch.nn.Linear):
+            def forward(self, batch):
+                return super().forward(batch)[:, 0], [torch.cuda.memory_allocated() >> 20] * len(batch)
+
+        model, item, used = Model(4096, 4096, bias=False).cuda(), torch.ones(4096), []
+        torch.nn.init.zeros_(model.weight)
+        with gpupool.Service({func}, backend="torch") as service:
+            for step in range(1, 9):
+                model.weight.data += 1
+                service.update({func})
+                model.weight.data += 0.5  # which the snapshot must not see
+                if step == 8:
+                    os.kill(service.status().workers[0].pid, signal.SIGKILL)
+                total, megabytes = service(item)
+                assert total == 4096 * step, (step, total)
+                model.weight.data -= 0.5
+                used.append(megabytes)
+        assert 64 <= min(used) <= max(used) < 128, used
+    """
+    assert "gpupool" not in script(source).stderr
+
+
+@pytest.mark.gpu
+def test_a_change_to_a_modules_cuda_model_is_noticed(script, tmp_path):
+    need("torch")
+    (tmp_path / "models.py").write_text(
+        "import torch\nnet = torch.nn.Linear(512, 512).cuda()\ndef predict(batch): return net(batch)"
+    )
+    source = """
+        import gpupool, models, pytest
+        with gpupool.Service(models.predict, backend="torch") as service:
+            service.update(models.predict)
+            models.net.weight.data += 1
+            with pytest.warns(RuntimeWarning, match="'models.net' has changed"):
+                service.update(models.predict)
+    """
+    assert "has changed" not in script(source).stderr
