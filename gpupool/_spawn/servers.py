@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 
 from gpupool import _libc, _registry
@@ -98,10 +99,11 @@ class Server:
         self._requests.close()
 
     def has_ended(self, patience: float = 0.0) -> bool:
-        try:
-            self._process.wait(patience)
-        except subprocess.TimeoutExpired:
-            return False
+        deadline = time.monotonic() + patience
+        while self._process.poll() is None:  # `wait` doubles its pauses, and so can take twice as long as the exit
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
         self.disconnect()
         return True
 
