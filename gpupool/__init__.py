@@ -54,7 +54,7 @@ set_start_method = _default.set_start_method
 
 _LAZY = {
     "_api.executor": ["ProcessPoolExecutor"],
-    "_compat.install": ["install", "start"],
+    "_compat.install": ["install"],
     "_api.pool": ["Pool"],
     "_api.process": ["Process"],
     "_backend": ["Backend", "Transfer"],
@@ -72,6 +72,7 @@ _LAZY = {
     "_registry": ["register_backend"],
     "_serialize.shared": ["Shared", "share"],
     "_service.service": ["Service"],
+    "_spawn.preloads": ["start"],
 }
 _OWN_MODULES = "pool", "data", "vector"
 _STANDARD_MODULES = (
@@ -85,7 +86,7 @@ if TYPE_CHECKING:
     from gpupool._api.pool import Pool
     from gpupool._api.process import Process
     from gpupool._backend import Backend, Transfer
-    from gpupool._compat.install import install, start
+    from gpupool._compat.install import install
     from gpupool._devices.inventory import Device, devices
     from gpupool._errors import (
         DeviceError,
@@ -100,6 +101,7 @@ if TYPE_CHECKING:
     from gpupool._registry import register_backend
     from gpupool._serialize.shared import Shared, share
     from gpupool._service.service import Service
+    from gpupool._spawn.preloads import start
 else:
 
     def __getattr__(name):

@@ -50,7 +50,7 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
         gpupool.install(**given)
     except (ValueError, TypeError, ImportError) as error:
         parser.error(str(error))
-    preloads.follow_imports(options)
+    preloads.follow_imports(options, "inherit")
     (run.run_module if arguments.is_module else run.run_script)(program[0], program[1:])
 
 

@@ -56,6 +56,81 @@ def test_a_script_that_makes_no_pool_ends_quietly(script):
     assert (done.stdout, done.stderr) == ("done\n", "")
 
 
+def test_install_leaves_the_engine_to_be_imported_beside_the_template(script):
+    source = """
+        import concurrent.futures, multiprocessing, sys
+        def loaded():
+            return {"cloudpickle", "gpupool._pool.engine"} & sys.modules.keys()
+        assert not loaded()
+        with concurrent.futures.ProcessPoolExecutor(1) as executor:
+            assert list(executor.map(lambda _: loaded(), [0])) == [{"cloudpickle"}]
+    """
+    script(source, python_args=RUN)
+
+
+@pytest.fixture
+def with_framework(script, tmp_path, eight_gpus):
+    """Run a script that counts its probes for GPUs, after `start`. Its "cupy" has the given top level."""
+
+    def run(top_level, source, **how):
+        (tmp_path / "cupy.py").write_text(textwrap.dedent(top_level))
+        head = """
+            import gpupool, psutil, pytest, sys
+            probes = []
+            sys.addaudithook(lambda event, args: event == "subprocess.Popen" and "-S" in args[1] and probes.append(1))
+            gpupool.start()
+        """
+        return script(textwrap.dedent(head) + textwrap.dedent(source), python_args=["-X", "dev"], **how)
+
+    return run
+
+
+OUTLASTS_THE_PROBE = """
+    import psutil
+    from helpers import wait_until
+    wait_until(lambda: any(child.status() == "zombie" for child in psutil.Process().children()))
+    raise ImportError  # so that no worker is asked to use it
+"""
+
+
+@two_cores
+def test_gpus_are_listed_while_the_script_imports_a_framework(with_framework):
+    source = """
+        import os
+        with pytest.raises(ImportError):
+            import cupy
+        os.environ["CUDA_VISIBLE_DEVICES"] = "5,2"
+        assert probes == [1]
+        with gpupool.Pool(2) as pool:
+            assert pool.broadcast(lambda: gpupool.current_worker().gpus) == [("5",), ("2",)]
+        assert probes == [1]
+    """
+    assert with_framework(OUTLASTS_THE_PROBE, source).stderr == ""
+
+
+@two_cores
+def test_a_driver_that_fails_early_is_reported_by_the_pool(with_framework):
+    source = """
+        with pytest.raises(ImportError):
+            import cupy
+        with pytest.warns(RuntimeWarning, match="driver fails to start"):
+            gpupool.Pool(1).terminate()
+    """
+    assert with_framework(OUTLASTS_THE_PROBE, source, env={"SIM_MACHINE": "broken"}).stderr == ""
+
+
+@two_cores
+def test_a_quick_import_neither_waits_for_the_probe_nor_leaves_it(with_framework):
+    source = """
+        with pytest.raises(ImportError):
+            import cupy
+        assert probes == [1] and all("-S" not in child.cmdline() for child in psutil.Process().children())
+        with gpupool.Pool(devices="all") as pool:
+            assert len(pool.status().workers) == 8
+    """
+    assert with_framework("raise ImportError", source).stderr == ""
+
+
 @pytest.fixture
 def with_package(script, tmp_path):
     """Run a script beside a stand-in for a vetted package, which notes each import of it."""

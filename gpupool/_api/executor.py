@@ -17,23 +17,30 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpupool._api.control import WorkerControl
 from gpupool._api.engines import start_engine
-from gpupool._api.results import IMapIterator
 from gpupool._compat.interpreter import before_threads_are_joined
 from gpupool._options import whole_number
-from gpupool._pool.call_options import MapKeywords
-from gpupool._pool.calls import Applies, Failed
-from gpupool._pool.engine import Engine
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
     from typing_extensions import Unpack
 
+    from gpupool._api.results import IMapIterator
     from gpupool._options import WorkerKeywords
+    from gpupool._pool.call_options import MapKeywords
+    from gpupool._pool.calls import Applies, Failed
+    from gpupool._pool.engine import Engine
 
 T = TypeVar("T")
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _import_the_rest() -> None:
+    """Bind what the methods need. As with `Pool`, it is imported while the first forkserver starts."""
+    global Failed, IMapIterator
+    from gpupool._api.results import IMapIterator
+    from gpupool._pool.calls import Failed
 
 
 def _finish_all() -> None:
@@ -167,6 +174,7 @@ class ProcessPoolExecutor(WorkerControl, concurrent.futures.ProcessPoolExecutor)
         _engines.add(self._engine)
         multiprocessing.util.Finalize(self, self._engine.close)  # once dropped, it finishes its work and exits
         _finish_before_exit(os.getpid())
+        _import_the_rest()
 
     def _check_running(self) -> None:
         self._engine.check_usable()

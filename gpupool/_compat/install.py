@@ -1,4 +1,8 @@
-"""Making `multiprocessing` itself use gpupool, and starting early."""
+"""Making `multiprocessing` itself use gpupool.
+
+This runs before a script's first line, and in each of its children, so what only starting a child needs is left to
+be imported then.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpupool._api import context
 from gpupool._api.executor import ProcessPoolExecutor
-from gpupool._api.process import Popen
 from gpupool._compat import forks, other_pools, processes, queues
 from gpupool._devices.driver import cuda_started
 from gpupool._options import WorkerOptions
 from gpupool._script import import_hook
-from gpupool._spawn import launcher, preloads, servers
+from gpupool._spawn.hooks import start_hooks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,16 +30,6 @@ if TYPE_CHECKING:
 
 _standard: Any = multiprocessing.context
 _FACTORIES = "Pool", "Lock", "SimpleQueue", "Pipe", "Manager"
-
-
-def start(**worker_options: Unpack[WorkerKeywords]) -> None:
-    """Start the forkserver for these options, and return at once, so that its imports overlap yours.
-
-    A framework that you import afterwards is imported for the workers at the same time.
-    """
-    options = WorkerOptions().updated(worker_options)
-    servers.get(preloads.imports_for(options, options.threads), options.environ)
-    preloads.follow_imports(options)
 
 
 def install(**worker_options: Unpack[WorkerKeywords]) -> None:
@@ -60,6 +53,12 @@ class _InstalledExecutor(ProcessPoolExecutor):
         super().__init__(max_workers, ours, *args, **kwargs)
 
 
+def _popen(process: Any, options: WorkerOptions) -> object:
+    from gpupool._api.process import Popen
+
+    return Popen(process, options)
+
+
 def _context(options: WorkerOptions, **changes: Any) -> context.Context:
     ours = context.Context(dataclasses.replace(options, **changes))
     ours._default_devices = "inherit"  # existing code picks its own GPU
@@ -73,7 +72,7 @@ def _install(options: WorkerOptions) -> None:
 
     # Code that took a context or a class before now holds the standard ones, so change those too.
     for cls in _standard.SpawnProcess, _standard.ForkServerProcess:
-        cls._Popen = staticmethod(functools.partial(Popen, options=options))
+        cls._Popen = staticmethod(functools.partial(_popen, options=options))
     for name in _FACTORIES:
         setattr(_standard.BaseContext, name, _redirect(name))
     multiprocessing.managers.listener_client["pickle"] = queues.MANAGER_ENDS  # type: ignore[attr-defined]
@@ -89,7 +88,7 @@ def _install(options: WorkerOptions) -> None:
 
     # What a child starts stays on the child's own GPU, and draws its own random numbers.
     nested = dataclasses.replace(options, devices=None, workers_per_device=None, devices_per_worker=None, seed=None)
-    launcher.start_hooks[:] = [functools.partial(_install, nested)]
+    start_hooks[:] = [functools.partial(_install, nested)]
 
 
 _originals = {name: getattr(_standard.BaseContext, name) for name in _FACTORIES}

@@ -13,7 +13,6 @@ from typing import Any
 from gpupool._api.pool import Pool
 from gpupool._compat import processes
 from gpupool._compat.queues import Wrapped
-from gpupool._serialize import script
 
 _CODE = type, types.FunctionType, type(functools.cache(int))
 _FACTORIES = (
@@ -27,6 +26,7 @@ def patch_joblib() -> None:
 
     That pickler must stay, as it is what keeps a memmap among the arguments shared.
     """
+    from gpupool._serialize import script
 
     def reducer_override(pickler: object, obj: object) -> Any:
         if not isinstance(obj, _CODE) or script.by_name(obj) or multiprocessing.get_start_method(True) == "fork":

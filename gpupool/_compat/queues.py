@@ -18,9 +18,10 @@ import pickle
 import shutil
 import tempfile
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpupool._serialize import bundles
+if TYPE_CHECKING:
+    from gpupool._serialize import bundles
 
 _LONGEST_SOCKET_PATH = 107
 _patching = threading.RLock()
@@ -33,6 +34,7 @@ class Wrapped:
     __slots__ = "obj", "serializer"
 
     def __init__(self, obj: object, serializer: str) -> None:
+        _patch()
         self.obj, self.serializer = obj, serializer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,9 +95,11 @@ def _shortening(arbitrary_address: Any) -> Any:
 
 
 def _patch() -> None:
-    global _is_patched
+    global _is_patched, bundles
     if _is_patched:
         return
+    from gpupool._serialize import bundles  # not at the top, which `install` imports, nor in a queue's thread
+
     with _patching:
         if _is_patched:
             return

@@ -9,13 +9,14 @@ There are three lists, which are nearly always the same:
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpupool._compat import interpreter
@@ -31,6 +32,9 @@ Record = dict[str, Any]
 
 inventories: dict[tuple[str | None, ...], list[Record]] = {}
 """What the probe found, by the variables that sway it. Workers are handed their parent's."""
+
+_found_early: dict[tuple[str | None, ...], list[Record] | None] = {}
+"""The same, before anyone has asked for it. None while the probe runs."""
 
 hidden: set[str] = set()
 """UUIDs that some related process cannot see, so that a queue cannot rely on CUDA IPC for them."""
@@ -62,20 +66,18 @@ class Device:
     """The part of `total_memory` that the driver keeps for itself."""
 
 
-def _probe(question: str) -> list[Record]:
+def _probe_arguments(question: str) -> dict[str, Any]:
     script = os.path.join(os.path.dirname(__file__), "probe.py")
     command = [sys.executable, "-I", "-S", script, question, *interpreter.search_path()]
-    advice = "Check that nvidia-smi works, or pass devices='cpu' or devices='inherit'."
     env = interpreter.fitting(interpreter.present_environment(), command)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return {"args": command, "env": env, "cwd": interpreter.directory(), **streams}
+
+
+def _probe(question: str) -> list[Record]:
+    advice = "Check that nvidia-smi works, or pass devices='cpu' or devices='inherit'."
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PROBE_SECONDS,
-            env=env,
-            cwd=interpreter.directory(),
-        )
+        done = subprocess.run(**_probe_arguments(question), timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         raise DeviceError(f"The NVIDIA driver did not answer in {_PROBE_SECONDS} s. {advice}") from None
     if done.returncode:
@@ -93,10 +95,36 @@ def numbering(environment: Mapping[str, str]) -> tuple[str | None, ...]:
     return tuple(map(environment.get, _NUMBERING))
 
 
+@contextlib.contextmanager
+def probing_meanwhile() -> Iterator[None]:
+    """List the GPUs while the block runs. A late or bad answer is dropped: whoever needs one asks, and is told why."""
+    key = numbering(os.environ)
+    if key in inventories or key in _found_early or _hides_every_gpu():
+        yield
+        return
+    probe, _found_early[key] = subprocess.Popen(**_probe_arguments("machine")), None
+    try:
+        yield
+    finally:
+        _found_early.pop(key, None)
+        probe.kill()
+        with contextlib.suppress(ValueError, subprocess.TimeoutExpired):  # a stuck driver delays even a kill
+            answer = json.loads(probe.communicate(timeout=0.1)[0])
+            if not answer["problem"]:
+                _found_early[key] = answer["gpus"]
+
+
+def _hides_every_gpu() -> bool:
+    return not os.environ.get(VISIBILITY, "unset").strip()
+
+
 def _machine(*, fresh: bool = False) -> list[Record]:
     key = numbering(os.environ)
-    if fresh or key not in inventories:
-        inventories[key] = _probe("usage" if fresh else "machine")
+    if fresh:
+        inventories[key] = _probe("usage")
+    elif key not in inventories:
+        early = _found_early.get(key)
+        inventories[key] = _probe("machine") if early is None else early
     return inventories[key]
 
 
@@ -153,7 +181,7 @@ def _select(setting: str | None, machine: Sequence[Record]) -> list[tuple[str, R
 
 def allowed() -> list[Device]:
     setting = os.environ.get(VISIBILITY)
-    if setting is not None and not setting.strip():
+    if _hides_every_gpu():
         return []
     machine, known = _machine(), _selections.get(setting)
     if known is None or known[0] is not machine:
@@ -189,7 +217,7 @@ def listed() -> list[Device]:
 
 def refresh() -> None:
     """Find out what is on each GPU now."""
-    if os.environ.get(VISIBILITY, "unset").strip() or driver.gpu_uuids():
+    if not _hides_every_gpu() or driver.gpu_uuids():
         _machine(fresh=True)
 
 

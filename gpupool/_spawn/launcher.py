@@ -27,13 +27,11 @@ from gpupool._spawn import cores, preloads, relay, servers, signals
 from gpupool._spawn.boot import Plugins, Setup
 from gpupool._spawn.child import Child, start_error, workers_on
 from gpupool._spawn.frameworks import Plan
+from gpupool._spawn.hooks import start_hooks
 from gpupool._spawn.inheritance import InheritedState
 from gpupool._spawn.slow_imports import SharedImports
 
 _DESCRIPTORS_PER_WORKER = 12  # held here or in transit
-
-start_hooks: list[Callable[[], object]] = []
-"""Called in every child before any of the user's code."""
 
 
 def plugins_for(options: WorkerOptions, reach: Reach = Reach.CHANNEL) -> Plugins:

@@ -5,11 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from gpupool import _identity, _registry
+from gpupool._devices import inventory
 from gpupool._options import WorkerOptions
 from gpupool._script import import_hook
 from gpupool._spawn import servers
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool._options import WorkerKeywords
 
 
 def imports_for(options: WorkerOptions, threads: int | None) -> servers.Imports:
@@ -35,25 +42,34 @@ def start_server(options: WorkerOptions) -> None:
             servers.get(imports, options.environ)
 
 
-def guess_server(options: WorkerOptions) -> None:
-    """Start the one that a pool would need now, unless a child has been started, or there is no other core."""
-    if not servers.has_made_request and len(os.sched_getaffinity(0)) > 1:
-        with contextlib.suppress(Exception):  # a guess must not fail the script's import
-            servers.get(imports_for(options, options.threads), options.environ, is_guess=True)
-
-
-def follow_imports(options: WorkerOptions) -> None:
-    """Guess again whenever the script begins to import a framework, so that the two imports run side by side.
+def follow_imports(options: WorkerOptions, default_devices: str) -> None:
+    """Whenever the script begins to import a framework, start beside it the server that a pool would then need.
 
     The template then has the environment and the path that the script's own import has. If the script changes them
     afterwards, its pool asks for another server, as it would have without a guess.
     """
     script = os.getpid()
+    needs_gpus = (options.devices or default_devices) not in ("cpu", "inherit")
 
     @contextlib.contextmanager
     def guessing(module: str) -> Iterator[None]:
-        if os.getpid() == script and not _identity.this.depth:  # not in a fork, nor in a worker that runs the script
-            guess_server(options)
-        yield
+        is_script = os.getpid() == script and not _identity.this.depth  # not a fork, nor a worker that runs the script
+        with contextlib.ExitStack() as meanwhile:
+            if is_script and not servers.has_made_request and len(os.sched_getaffinity(0)) > 1:
+                with contextlib.suppress(Exception):  # a guess must not fail the script's import
+                    servers.get(imports_for(options, options.threads), options.environ, is_guess=True)
+                    if needs_gpus:
+                        meanwhile.enter_context(inventory.probing_meanwhile())
+            yield
 
     import_hook.watch({backend.module for backend in _registry.known()}, guessing)
+
+
+def start(**worker_options: Unpack[WorkerKeywords]) -> None:
+    """Start the forkserver for these options, and return at once, so that its imports overlap yours.
+
+    A framework that you import afterwards is imported for the workers at the same time.
+    """
+    options = WorkerOptions().updated(worker_options)
+    servers.get(imports_for(options, options.threads), options.environ)
+    follow_imports(options, "auto")
