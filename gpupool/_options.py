@@ -58,6 +58,18 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def argument_tuple(name: str, values: Any) -> tuple[Any, ...]:
+    """A call's positional arguments. The usual slip is ``(x)`` for ``(x,)``."""
+    if type(values) is tuple:
+        return values
+    try:
+        iterator = iter(values)
+    except TypeError:
+        kind = type(values).__name__
+        raise TypeError(f"{name} must be a tuple, not {kind}. For one argument, write {name}=(value,).") from None
+    return tuple(iterator)
+
+
 def _quantity(text: str) -> tuple[float, str]:
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z%]*)\s*", text.lower())
     return (float(match[1]), match[2]) if match else (math.nan, "")

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import io
 import logging
 import multiprocessing
@@ -83,6 +84,17 @@ def test_a_pipe_reaches_end_of_file_when_the_child_closes_it():
         ours.recv()
     process.kill()
     process.join()
+
+
+def test_a_lone_argument_without_its_tuple_is_explained_by_every_face():
+    for face in gpupool.Pool, gpupool.ProcessPoolExecutor, functools.partial(gpupool.Service, list):
+        with pytest.raises(TypeError, match=r"initargs must be a tuple, not int.*initargs=\(value,\)"):
+            face(1, initializer=abs, initargs=3)
+    with gpupool.Pool(1, None, None) as pool:  # as the standard one allows
+        for call in pool.apply, pool.apply_async, pool.broadcast, functools.partial(gpupool.Process, None):
+            with pytest.raises(TypeError, match="args must be a tuple, not int"):
+                call(abs, args=-3)
+        assert pool.apply(abs, iter([-3])) == 3
 
 
 def test_a_process_argument_that_cannot_cross_fails_in_start():

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from gpupool._compat.processes import CleanProcess, call_of
 from gpupool._finalizers import entry_ref
 from gpupool._ipc.descriptors import wait_readable
-from gpupool._options import WorkerOptions
+from gpupool._options import WorkerOptions, argument_tuple
 from gpupool._serialize import culprit
 from gpupool._serialize.bundles import Pickled
 from gpupool._serialize.packer import Packer
@@ -156,7 +156,7 @@ class Process(CleanProcess):
         daemon: bool | None = None,
         **worker_options: Unpack[WorkerKeywords],
     ) -> None:
-        super().__init__(group, target, name, args, kwargs or {}, daemon=daemon)
+        super().__init__(group, target, name, argument_tuple("args", args), kwargs or {}, daemon=daemon)
         if worker_options:
             self._worker_options = self._worker_options.updated(worker_options)
 

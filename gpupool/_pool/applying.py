@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gpupool._errors import SerializationError
-from gpupool._options import TaskOptions
+from gpupool._options import TaskOptions, argument_tuple
 from gpupool._pool import outcomes
 from gpupool._pool.calls import Applies, Failed, Handle, SingleHandle, Waiter
 from gpupool._pool.direct_call import HandBack, LentWorker
@@ -38,7 +38,7 @@ class Applier:
         previous: Applies | None,
     ) -> tuple[Applies, Any]:
         """One call as an item, and the `Applies` for it: `previous`, if its function, globals and limits match."""
-        number, args = self._preparer.next_number(), tuple(args)
+        number, args = self._preparer.next_number(), argument_tuple("args", args)
         definition, definitions = self._preparer.prepare(function)
         call = previous if previous and (previous.options is tasks or previous.options == tasks) else None
         if call is None or call.function is not definition or not definitions.items() <= call.definitions.items():

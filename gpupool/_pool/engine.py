@@ -11,7 +11,7 @@ from typing import Any
 
 from gpupool import _identity
 from gpupool._errors import Error
-from gpupool._options import TaskOptions, WorkerOptions
+from gpupool._options import TaskOptions, WorkerOptions, argument_tuple
 from gpupool._pool.applying import Applier
 from gpupool._pool.calls import Broadcast, Call, Waiter
 from gpupool._pool.driver import Driver
@@ -81,7 +81,7 @@ class Engine:
         *,
         replay: bool,
     ) -> None:
-        args, kwds = tuple(args), dict(kwds)
+        args, kwds = argument_tuple("args", args), dict(kwds)
         names = {culprit.name_of(function): function, **culprit.name_arguments(function, args, kwds)}
         self._preparer.latest_applies = no_call
         self._driver.source.prepare_call()

@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING, Any, cast
 from gpupool import _finalizers
 from gpupool._devices.placement import Placement
 from gpupool._errors import Error
-from gpupool._options import TaskOptions, WorkerKeywords, WorkerOptions, options_from, wait_seconds, whole_number
+from gpupool._options import (
+    TaskOptions,
+    WorkerKeywords,
+    WorkerOptions,
+    argument_tuple,
+    options_from,
+    wait_seconds,
+    whole_number,
+)
 from gpupool._pool.progress import length_of
 from gpupool._serialize import culprit
 from gpupool._service import loads, maps, protocol, replica
@@ -97,7 +105,7 @@ class Service:
         count = _default_replicas(options) if processes is None else whole_number("processes", processes)
         launcher = Launcher(options, count, default_devices="auto", default_threads="share", shares_imports=True)
 
-        initargs = tuple(initargs)
+        initargs = () if initargs is None else argument_tuple("initargs", initargs)
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
         main = replica.main, (settings, initializer, initargs, collate)
         snapshots = Snapshots(main, names, options.serializer)
