@@ -100,7 +100,7 @@ class JaxBackend(Backend):
         return arrays.device_at(index)
 
     def is_array(self, cls: type) -> bool:
-        return self.reduces(cls) and cls.__name__ == "ArrayImpl"
+        return cls.__module__.startswith(("jax.", "jaxlib")) and cls.__name__ in ("ArrayImpl", "PRNGKeyArray")
 
     def to_host(self, array: Any) -> tuple[str, tuple[int, ...], memoryview | bytes] | None:
         from gpupool_jax import batches
@@ -115,9 +115,9 @@ class JaxBackend(Backend):
         return batches.from_host(dtype, shape, fill, gpu)
 
     def prepare_model(self, func: Any, gpu: int | None) -> Any:
-        from gpupool_jax import batches
+        from gpupool_jax import models
 
-        return batches.prepare_model(func, self.device(gpu))
+        return models.prepare(func, self.device(gpu))
 
     def padded_size(self, size: int, largest: int) -> int:
         return min(1 << (size - 1).bit_length(), largest)

@@ -1,8 +1,8 @@
-"""JAX's arrays and models in a service."""
+"""JAX's arrays as a service's items and results."""
 
 from __future__ import annotations
 
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +12,27 @@ from gpupool_jax import arrays
 from gpupool_numpy import batches
 
 
+@functools.cache
+def _key_types() -> dict[str, tuple[str, tuple[int, ...]]]:
+    """By the dtype of `jax.random.key`: its implementation, and the shape of one key's data."""
+    found = {}
+    for impl in "threefry2x32", "rbg", "unsafe_rbg":
+        key = jax.eval_shape(functools.partial(jax.random.key, 0, impl=impl))
+        found[str(key.dtype)] = impl, jax.eval_shape(jax.random.key_data, key).shape
+    return found
+
+
 def to_host(array: Any) -> tuple[str, tuple[int, ...], memoryview] | None:
-    return batches.to_host(array)
+    if type(array).__name__ != "PRNGKeyArray":
+        return batches.to_host(array)
+    data = batches.to_host(jax.random.key_data(array)) if str(array.dtype) in _key_types() else None
+    return data and (str(array.dtype), array.shape, data[2])
 
 
 def from_host(dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], object], gpu: int | None) -> Any:
+    if dtype.startswith("key<"):
+        impl, data_shape = _key_types()[dtype]
+        return jax.random.wrap_key_data(from_host("uint32", shape + data_shape, fill, gpu), impl=impl)
     if not batches.is_numeric(dtype):
         return None
     host = batches.from_host(jax.numpy.dtype(dtype), shape, fill)
@@ -24,15 +40,3 @@ def from_host(dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], o
     if narrow != host.dtype and narrow.kind in "iu" and (host.astype(narrow) != host).any():
         raise OverflowError(f"JAX would cut an integer down to {narrow}, which cannot hold it. Set jax_enable_x64.")
     return jax.device_put(host, arrays.device_at(gpu))
-
-
-def prepare_model(func: Any, device: Any) -> Any:
-    """A model is a pytree, such as an Equinox module or a `jax.tree_util.Partial` over parameters."""
-    if jax.tree_util.all_leaves([func]):
-        return func
-    func = jax.tree_util.tree_map(lambda x: jax.device_put(x, device) if isinstance(x, jax.Array) else x, func)
-    if (equinox := sys.modules.get("equinox")) and isinstance(func, equinox.Module):
-        return equinox.nn.inference_mode(func)
-    if (nnx := sys.modules.get("flax.nnx")) and isinstance(func, nnx.Module):
-        func.eval()
-    return func

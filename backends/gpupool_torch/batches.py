@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -53,13 +54,24 @@ def from_host(dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], o
     return host if gpu is None else host.cuda(gpu, non_blocking=True)
 
 
+def _modules_of(func: Any) -> Iterator[torch.nn.Module]:
+    """Those behind methods, partials and wrappers such as `torch.compile` and `torch.no_grad`."""
+    if isinstance(func, torch.nn.Module):
+        yield func
+    elif isinstance(func, functools.partial):
+        for part in func.func, *func.args, *func.keywords.values():
+            yield from _modules_of(part)
+    elif isinstance(func, types.MethodType):
+        yield from _modules_of(func.__self__)
+    elif isinstance(func, types.FunctionType):
+        yield from _modules_of(vars(func).get("__wrapped__"))
+
+
 def prepare_model(func: Any, device: torch.device) -> Any:
-    parts = [func.func, *func.args, *func.keywords.values()] if isinstance(func, functools.partial) else [func]
-    for part in parts:
-        if isinstance(module := getattr(part, "__self__", part), torch.nn.Module):
-            # A model that is spread over a replica's several GPUs was placed so on purpose.
-            places = {tensor.device for tensor in module.parameters()}
-            if len(places) < 2 or any(place.type != "cuda" for place in places):
-                module.to(device)
-            module.eval()
+    for module in _modules_of(func):
+        # A model that is spread over a replica's several GPUs was placed so on purpose.
+        places = {tensor.device for tensor in module.parameters()}
+        if len(places) < 2 or any(place.type != "cuda" for place in places):
+            module.to(device)
+        module.eval()
     return func

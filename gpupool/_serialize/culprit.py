@@ -16,9 +16,13 @@ from gpupool._serialize.packer import Packer
 
 _SEARCH_SECONDS = 2.0
 _MEANT_TO_BE_SHARED = {f"multiprocessing.{name}" for name in ("synchronize", "sharedctypes", "queues")}
-_ADVICE: dict[type, str] = {
-    types.GeneratorType: "Make it a list, or create it in the process that uses it (in an initializer, say).",
-    types.CoroutineType: "An `async def` function cannot be a task: call it through asyncio.run in a plain function.",
+_TORCHSCRIPT = "TorchScript has no pickle. Send the original and script it there, or a path for torch.jit.load."
+_ADVICE = {  # by the name of the culprit's type
+    "ScriptModule": _TORCHSCRIPT,
+    "ScriptFunction": _TORCHSCRIPT,
+    "ScriptMethod": _TORCHSCRIPT,
+    "generator": "Make it a list, or create it in the process that uses it (in an initializer, say).",
+    "coroutine": "An `async def` function cannot be a task: call it through asyncio.run in a plain function.",
 }
 
 
@@ -94,8 +98,8 @@ def explain(
     reraise_interrupt(error)
     path, culprit = find(roots, like)
     message = f"Cannot send {path}, of type {type(culprit).__qualname__}, to another process ({describe(error)})."
-    if type(culprit) in _ADVICE:
-        message += f"\n{_ADVICE[type(culprit)]}"
+    if advice := _ADVICE.get(type(culprit).__name__.rpartition(".")[2]):
+        message += f"\n{advice}"
     elif type(culprit).__module__ not in _MEANT_TO_BE_SHARED:  # for those, the cause gives the fix
         message += "\nCreate it in the process that uses it (in an initializer, say), or leave it out in __getstate__."
     return serialization_error(message, error, also, path=path, exc=repr(error), value=path)

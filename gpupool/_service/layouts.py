@@ -159,7 +159,7 @@ class Flattener:
         if not isinstance(result, (list, range)) and not (hasattr(cls, "__array_interface__") and result.shape):
             raise TypeError(
                 f"func's result{path} is of type {type(result).__name__}, which cannot be split among a batch's items. "
-                "Return an array or a list with an entry for each item, or a dict or tuple of those."
+                "Leave it out, or give an array or a list with an entry for each item, or a dict or tuple of those."
             )
         _check_length(len(result), count, path)
         all_parts: list[Parts] = [[] for _ in range(count)]

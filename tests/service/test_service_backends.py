@@ -233,3 +233,86 @@ def test_a_change_to_a_modules_cuda_model_is_noticed(script, tmp_path):
                 service.update(models.predict)
     """
     assert "has changed" not in script(source).stderr
+
+
+def test_a_wrapped_torch_model_is_in_inference_mode_too(script):
+    need("torch")
+    source = """
+        import functools, gpupool, torch
+
+        class Policy(torch.nn.Dropout):
+            def act(self, batch):
+                return self(batch)
+
+        wrappers = functools.partial(torch.compile, backend="eager"), torch.no_grad(), functools.partial
+        with gpupool.Service(abs, backend="torch") as service:
+            for wrap in *wrappers, lambda func: torch.no_grad()(functools.partial(func)):
+                for func in Policy(1.0), Policy(1.0).act:
+                    service.update(wrap(func))
+                    assert service(torch.ones(2)).tolist() == [1, 1], (wrap, func)
+    """
+    script(source)
+
+
+def test_torchscript_is_refused_with_its_own_advice(script):
+    need("torch")
+    source = """
+        import gpupool, pytest, torch
+        model = torch.jit.script(torch.nn.Linear(1, 1))
+        for func in model, model.forward, torch.jit.trace(torch.neg, torch.ones(1)):
+            with pytest.raises(gpupool.SerializationError, match="Send the original and script it there"):
+                gpupool.Service(func)
+    """
+    script(source)
+
+
+def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script):
+    if not importlib.util.find_spec("equinox"):
+        need("equinox")
+    source = """
+        import equinox as eqx, functools, gpupool, jax, numpy, sys
+
+        jax.config.update("jax_platforms", "cpu")
+
+        class Model(eqx.Module):
+            dropout: eqx.nn.Dropout
+            scale: jax.Array
+
+            def __call__(self, x):
+                return self.dropout(x * self.scale, key=jax.random.key(0))
+
+        def apply(model, batch):
+            return model(batch)
+
+        model, jit, vmap = Model(eqx.nn.Dropout(), jax.numpy.ones(())), eqx.filter_jit, eqx.filter_vmap
+        funcs = jit(model), jit(vmap(model)), vmap(jit(model)), jit(jit(model)), jit(model.__call__)
+        partials = functools.partial(jit(apply), model), jax.tree_util.Partial(apply, model)
+        with gpupool.Service(abs, backend="jax") as service:
+            for func in *funcs, *partials, jax.vmap(eqx.nn.inference_mode(model)):
+                service.update(func)
+                assert service(numpy.ones(8)).tolist() == [1] * 8, func
+            print("now", file=sys.stderr, flush=True)
+            service.update(jax.vmap(model))
+    """
+    before, _, after = script(source).stderr.partition("now\n")
+    assert "training mode" not in before and "training mode" in after
+
+
+def test_jax_keys_are_batched_and_split_as_arrays(script):
+    if not importlib.util.find_spec("jax"):
+        need("jax")
+    source = """
+        import gpupool, jax
+
+        jax.config.update("jax_platforms", "cpu")
+
+        def advance(key):
+            return jax.random.split(key, 3), jax.random.key_data(key)
+
+        with gpupool.Service(jax.vmap(advance), backend="jax") as service:
+            for impl in "threefry2x32", "rbg":
+                keys = list(jax.random.split(jax.random.key(0, impl=impl), 3))
+                for key, (new, data) in zip(keys, service.map(keys), strict=True):
+                    assert (new == advance(key)[0]).all() and (data == advance(key)[1]).all()
+    """
+    script(source)
