@@ -173,6 +173,20 @@ def test_equinox_modules_and_custom_gradients_work(run):
     """)
 
 
+def test_an_equinox_module_is_freed_on_both_sides(run):
+    need("equinox")
+    run("""
+        import equinox as eqx, gc, jax
+        def count(model):
+            gc.collect()
+            return model, len(jax.live_arrays())
+        model = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+        counts = [pool.broadcast(count, [model])[0][1] + count(None)[1] for _ in range(5)]
+        assert len(set(counts[1:])) == 1, counts
+        assert eqx.tree_equal(pool.apply(count, [model])[0], model)
+    """)
+
+
 def test_numba_finds_its_cache(run):
     need("numba")
     run("""

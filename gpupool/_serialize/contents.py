@@ -88,7 +88,7 @@ def saved(obj: Any) -> Contents:
 
 def blank(cls: Any) -> Any:
     """An empty instance for `assign` to fill."""
-    return (_base_of(cls) or cls).__new__(cls)
+    return (_base_of(cls) or (object if reducers.new_leaks(cls) else cls)).__new__(cls)
 
 
 def _is_writable_array(obj: Any) -> bool:

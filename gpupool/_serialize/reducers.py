@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import contextvars
 import copyreg
@@ -105,10 +106,15 @@ def _new_instance(cls: type) -> object:
     return object.__new__(cls)
 
 
-def reduce_instance(obj: Any) -> Any:
-    """Rebuild an instance without its class's __new__, if that has arguments that pickle would not pass.
+def new_leaks(cls: type) -> bool:
+    """Equinox's __new__ holds each instance until its __init__ returns, and so holds an unpickled one for ever."""
+    return str(getattr(cls.__new__, "__module__", "")).startswith("equinox.")
 
-    `jax.custom_vjp` is such a class.
+
+def reduce_instance(obj: Any) -> Any:
+    """Rebuild an instance without its class's __new__, if that leaks or has arguments that pickle would not pass.
+
+    `jax.custom_vjp` has such arguments.
     """
     cls = type(obj)
     if mocks.is_mock(cls):
@@ -118,7 +124,7 @@ def reduce_instance(obj: Any) -> Any:
         return NotImplemented
     needs_arguments = new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
     makers = (vars(base)["__new__"] for base in cls.__mro__[:-1] if "__new__" in vars(base))
-    if not needs_arguments or not all(isinstance(maker, staticmethod) for maker in makers):
+    if not (needs_arguments or new_leaks(cls)) or not all(isinstance(maker, staticmethod) for maker in makers):
         return NotImplemented
     reduction = NotImplemented if cls in copyreg.dispatch_table else obj.__reduce_ex__(5)
     if type(reduction) is not tuple or reduction[0] is not copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -133,7 +139,7 @@ def _set_attributes(obj: object, state: dict[str, Any]) -> None:
 
 
 _PER_PROCESS: dict[type, Callable[[], object]] = {
-    type(threading.Lock()): _new_lock,
+    _thread.LockType: _new_lock,
     type(threading.RLock()): threading.RLock,
     threading.local: threading.local,
 }
