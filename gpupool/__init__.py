@@ -19,7 +19,7 @@ from multiprocessing import (
     reducer,
 )
 
-from gpupool import _renamed  # noqa: F401
+from gpupool import _late_imports, _renamed  # noqa: F401
 from gpupool._api.context import Context, get_context
 from gpupool._api.context import default as _default
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterable
 
@@ -60,7 +61,14 @@ def known() -> list[Backend]:
 
 
 def in_use() -> list[Backend]:
-    return [backend for backend in known() if backend.module in sys.modules]
+    return [backend for backend in known() if _is_imported(backend.module)]
+
+
+def _is_imported(module: str) -> bool:
+    if getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False):
+        with contextlib.suppress(Exception):
+            __import__(module)  # which waits, if another thread is importing it: half of torch can abort the process
+    return sys.modules.get(module) is not None  # None is how a test hides a package
 
 
 def find(choice: object) -> Backend:

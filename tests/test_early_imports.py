@@ -68,6 +68,45 @@ def test_install_leaves_the_engine_to_be_imported_beside_the_template(script):
     script(source, python_args=RUN)
 
 
+@pytest.mark.parametrize("first_use", ["use()", "mp.Lock()", "pool = mp.Pool(1)"])
+@pytest.mark.parametrize("mp", ["gpupool", "multiprocessing"])
+def test_a_first_use_while_a_test_patches_sys_modules_spoils_nothing(script, mp, first_use):
+    source = f"""
+        import sys, {mp} as mp
+        from unittest import mock
+
+        class Item: ...
+
+        def use():
+            queue = mp.Queue()
+            with mp.Pool(1) as pool:
+                assert pool.apply(lambda: queue.put(Item()) or "sent") == "sent" and type(queue.get()) is Item
+
+        pool = None
+        with mock.patch.dict(sys.modules, numpy=None):
+            {first_use}
+        assert pool is None or pool.map(lambda item: type(item), [Item()]) == [Item]
+        use()
+        first = sys.modules.pop("json")
+        assert __import__("json") is not first
+    """
+    assert script(source, python_args=[] if mp == "gpupool" else RUN).stderr == ""
+
+
+def test_a_pool_waits_for_a_framework_that_another_thread_is_importing(script):
+    need("torch")
+    source = """
+        import gpupool, sys, threading
+        from helpers import wait_until
+        gpupool.start()
+        threading.Thread(target=__import__, args=["torch"]).start()
+        wait_until(lambda: "torch" in sys.modules)
+        with gpupool.Pool(1) as pool:
+            assert hasattr(sys.modules["torch"], "compile") and pool.apply(abs, [-1]) == 1
+    """
+    assert script(source).stderr == ""
+
+
 @pytest.fixture
 def with_framework(script, tmp_path, eight_gpus):
     """Run a script that counts its probes for GPUs, after `start`. Its "cupy" has the given top level."""
@@ -129,6 +168,17 @@ def test_a_quick_import_neither_waits_for_the_probe_nor_leaves_it(with_framework
             assert len(pool.status().workers) == 8
     """
     assert with_framework("raise ImportError", source).stderr == ""
+
+
+def test_a_script_that_watches_its_children_gets_no_early_probe(with_framework):
+    source = """
+        import signal
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        with pytest.raises(ImportError):
+            import cupy
+        assert not probes
+    """
+    with_framework("raise ImportError", source)
 
 
 @pytest.fixture

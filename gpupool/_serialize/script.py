@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from gpupool import _late_imports
 from gpupool._errors import current_frames
 from gpupool._serialize import bytecode, modules
 from gpupool._serialize.weak import WeakKeys, WeakValues
@@ -50,8 +51,12 @@ owned: set[Key] = set()
 
 def importable(name: str | None) -> bool:
     """Whether importing `name` in a worker gives the module that it names here."""
-    if not name or name == MAIN or name not in sys.modules:
+    if not name or name == MAIN:
         return False
+    if name not in sys.modules:
+        _late_imports.restore()
+        if name not in sys.modules:
+            return False
     by_value = cloudpickle.list_registry_pickle_by_value()
     if by_value and any(f"{name}.".startswith(f"{package}.") for package in by_value):
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,8 @@ def follow_imports(options: WorkerOptions, default_devices: str) -> None:
             if is_script and not servers.has_made_request and len(os.sched_getaffinity(0)) > 1:
                 with contextlib.suppress(Exception):  # a guess must not fail the script's import
                     servers.get(imports_for(options, options.threads), options.environ, is_guess=True)
-                    if needs_gpus:
+                    # A handler would take the probe for a child of the script's own.
+                    if needs_gpus and not callable(signal.getsignal(signal.SIGCHLD)):
                         meanwhile.enter_context(inventory.probing_meanwhile())
             yield
 

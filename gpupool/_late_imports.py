@@ -1,0 +1,80 @@
+"""Undoing the loss of what gpupool imported on first use, if that was inside ``mock.patch.dict(sys.modules)``.
+
+The patch drops those modules as it ends, and second copies would not match the classes and state already in use.
+`import gpupool` loads this module, so it imports nothing slow.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_OURS = "gpupool.", "gpupool_"
+_DEPENDENCIES = sys.stdlib_module_names | {"cloudpickle", "tblib"}
+_imported: dict[str, tuple[ModuleType, str]] = {}
+"""Each module, and the one of ours that imported it."""
+
+
+def _was_dropped(name: str) -> bool:
+    """Together with ours. Whoever removes only a standard module wants a new copy of it."""
+    return name in _imported and _imported[name][1] not in sys.modules
+
+
+def restore() -> None:
+    for name in list(filter(_was_dropped, list(_imported))):
+        sys.modules.setdefault(name, _imported[name][0])
+
+
+class _Restorer:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        del sys.modules[name]
+        restore()
+        sys.modules[name] = self._module
+
+
+class _Recorder:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        own, count = self._spec.name, len(sys.modules)
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        _imported[own] = module, own
+        for name in list(sys.modules)[count:]:
+            if name.partition(".")[0] in _DEPENDENCIES and (dependency := sys.modules.get(name)):
+                _imported.setdefault(name, (dependency, own))
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_relevant = name.startswith(_OURS) or name in _imported
+        if not is_relevant or target or getattr(sys.modules.get(__name__), "_finder", None) is not self:
+            return None  # a reload, or all of gpupool has been dropped and starts afresh
+        if _was_dropped(name):
+            return ModuleSpec(name, _Restorer(_imported[name][0]))  # type: ignore[arg-type]
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if name.startswith(_OURS) else ():
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
+                spec.loader = spec.loader and _Recorder(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+_finder = _Finder()
+sys.meta_path.insert(0, _finder)
