@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_OURS = "gpupool.", "gpupool_"
+OUR_PACKAGES = "gpupool", *(f"gpupool_{name}" for name in ("cupy", "jax", "mxnet", "numpy", "torch"))
 _DEPENDENCIES = sys.stdlib_module_names | {"cloudpickle", "tblib"}
 _imported: dict[str, tuple[ModuleType, str]] = {}
 """Each module, and the one of ours that imported it."""
@@ -64,12 +64,14 @@ class _Recorder:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_relevant = name.startswith(_OURS) or name in _imported
-        if not is_relevant or target or getattr(sys.modules.get(__name__), "_finder", None) is not self:
-            return None  # a reload, or all of gpupool has been dropped and starts afresh
+        is_ours = name.partition(".")[0] in OUR_PACKAGES
+        if target or not (is_ours or name in _imported):  # a reload has a target
+            return None
+        if getattr(sys.modules.get(__name__), "_finder", None) is not self:  # all of gpupool starts afresh
+            return None
         if _was_dropped(name):
             return ModuleSpec(name, _Restorer(_imported[name][0]))  # type: ignore[arg-type]
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if name.startswith(_OURS) else ():
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if is_ours else ():
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
                 spec.loader = spec.loader and _Recorder(spec)  # type: ignore[assignment]
                 return spec

@@ -184,6 +184,10 @@ def test_an_equinox_module_is_freed_on_both_sides(run):
         counts = [pool.broadcast(count, [model])[0][1] + count(None)[1] for _ in range(5)]
         assert len(set(counts[1:])) == 1, counts
         assert eqx.tree_equal(pool.apply(count, [model])[0], model)
+        class Restores(eqx.Module):
+            w: int
+            def __setstate__(self, state): self.w = state["w"]
+        assert pool.apply(lambda module: module.w, [Restores(3)]) == 3
     """)
 
 

@@ -68,7 +68,7 @@ def test_install_leaves_the_engine_to_be_imported_beside_the_template(script):
     script(source, python_args=RUN)
 
 
-@pytest.mark.parametrize("first_use", ["use()", "mp.Lock()", "pool = mp.Pool(1)"])
+@pytest.mark.parametrize("first_use", ["use()", "mp.Lock()", "mp.Manager().shutdown()", "pool = mp.Pool(1)"])
 @pytest.mark.parametrize("mp", ["gpupool", "multiprocessing"])
 def test_a_first_use_while_a_test_patches_sys_modules_spoils_nothing(script, mp, first_use):
     source = f"""
@@ -87,10 +87,17 @@ def test_a_first_use_while_a_test_patches_sys_modules_spoils_nothing(script, mp,
             {first_use}
         assert pool is None or pool.map(lambda item: type(item), [Item()]) == [Item]
         use()
+        mp.Manager().shutdown()
         first = sys.modules.pop("json")
         assert __import__("json") is not first
     """
     assert script(source, python_args=[] if mp == "gpupool" else RUN).stderr == ""
+
+
+def test_a_users_module_with_a_name_like_ours_can_be_imported_again(script, tmp_path):
+    (tmp_path / "gpupool_settings.py").write_text("print('run')")
+    source = "import gpupool, gpupool_settings, sys; del sys.modules['gpupool_settings']; import gpupool_settings"
+    assert script(source).stdout == "run\nrun\n"
 
 
 def test_a_pool_waits_for_a_framework_that_another_thread_is_importing(script):

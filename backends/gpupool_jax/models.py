@@ -1,10 +1,13 @@
-"""Putting a service's model on its device, and in inference mode."""
+"""Putting a service's model on its device, and in inference mode.
+
+`jax.tree.map` and Equinox's `inference_mode` would sort each dict, which changes a model that iterates over one.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-import operator
 import sys
 import types
 import warnings
@@ -15,49 +18,67 @@ import jax
 
 def prepare(func: Any, device: Any) -> Any:
     """A model is a pytree, such as an Equinox module, and may be behind methods, partials and `filter_jit`."""
-    func = jax.tree.map(functools.partial(_prepare_leaf, device=device), func, is_leaf=_is_filter_jit)
-    return jax.tree.map(_for_inference, func, is_leaf=lambda node: _is_module(node, "equinox", "flax.nnx"))
+    func = jax.tree.map(functools.partial(_prepare_leaf, device=device), func, is_leaf=_is_opened_by_hand)
+    for node in _nodes(func):
+        if _is_training(node):
+            object.__setattr__(node, "inference", True)  # it is frozen, but this copy is ours
+        elif _is_module(node, "flax.nnx"):
+            node.eval()
+    return func
 
 
-def _is_module(node: object, *libraries: str) -> bool:
-    return any(isinstance(node, getattr(sys.modules.get(library), "Module", ())) for library in libraries)
+def _is_module(node: object, library: str) -> bool:
+    return isinstance(node, getattr(sys.modules.get(library), "Module", ()))
+
+
+def _is_training(node: object) -> bool:
+    return _is_module(node, "equinox") and getattr(node, "inference", None) is False
 
 
 def _is_filter_jit(node: object) -> bool:
     return type(node).__name__ == "_JitWrapper" and _is_module(node, "equinox")
 
 
+def _is_opened_by_hand(node: object) -> bool:
+    return isinstance(node, dict) or _is_filter_jit(node)
+
+
+def _nodes(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(node: object) -> bool:
+        found.append(node)
+        return isinstance(node, dict)
+
+    for leaf in jax.tree.leaves(tree, note):
+        found += _nodes(list(leaf.values())) if isinstance(leaf, dict) else ()
+    return found
+
+
+def _prepare_part(part: Any, device: Any) -> Any:
+    """Plain data is left as it is."""
+    return prepare(part, device) if any(callable(n) or _is_module(n, "equinox") for n in _nodes(part)) else part
+
+
 def _prepare_leaf(leaf: Any, device: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return jax.device_put(leaf, device)
-    if type(leaf) is functools.partial:
-        func, args, keywords = prepare((leaf.func, leaf.args, leaf.keywords), device)
-        return functools.partial(func, *args, **keywords)
-    if type(leaf) is types.MethodType:
-        return types.MethodType(leaf.__func__, prepare(leaf.__self__, device))
-    if _is_filter_jit(leaf):  # it keeps a model's flags where `inference_mode` does not look
-        wrapped = leaf.__wrapped__
-        return leaf if inspect.isfunction(wrapped) else sys.modules["equinox"].filter_jit(prepare(wrapped, device))
-    if inspect.isroutine(leaf):
-        _warn_if_training(inspect.unwrap(leaf))
-    return leaf
-
-
-def _for_inference(node: Any) -> Any:
-    if _is_module(node, "equinox"):
-        return sys.modules["equinox"].nn.inference_mode(node)
-    if _is_module(node, "flax.nnx"):
-        node.eval()
-    return node
-
-
-def _warn_if_training(model: Any) -> None:
-    if not _is_module(model, "equinox"):
-        return
-    if any(map(operator.is_not, jax.tree.leaves(model), jax.tree.leaves(_for_inference(model)))):
+    if isinstance(leaf, dict):
+        leaf = copy.copy(leaf)
+        for key, value in list(dict.items(leaf)):
+            dict.__setitem__(leaf, key, prepare(value, device))
+    elif type(leaf) is functools.partial:
+        func, *args = (_prepare_part(part, device) for part in (leaf.func, *leaf.args))
+        return functools.partial(func, *args, **{name: _prepare_part(v, device) for name, v in leaf.keywords.items()})
+    elif type(leaf) is types.MethodType:
+        return types.MethodType(leaf.__func__, _prepare_part(leaf.__self__, device))
+    elif _is_filter_jit(leaf) and not inspect.isfunction(leaf.__wrapped__):  # it hides the model's flags
+        return sys.modules["equinox"].filter_jit(prepare(leaf.__wrapped__, device))
+    elif inspect.isroutine(leaf) and any(map(_is_training, _nodes(inspect.unwrap(leaf)))):
         warnings.warn(
             "gpupool: func wraps an Equinox model that is in training mode, and JAX's own transformations hide it. "
             "Wrap equinox.nn.inference_mode(model), or use filter_jit and filter_vmap.",
             RuntimeWarning,
             stacklevel=1,
         )
+    return leaf

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+_KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}  # JAX's random keys, as `jax.random.key_data` gives them
+
 
 def is_numeric(dtype: str) -> bool:
     return dtype.startswith(("bool", "int", "uint", "float", "bfloat", "complex"))
@@ -37,6 +39,8 @@ def to_host(array: Any) -> tuple[str, tuple[int, ...], memoryview] | None:
 def from_host(dtype: Any, shape: tuple[int, ...], fill: Callable[[memoryview], object]) -> Any:
     import numpy
 
+    if type(dtype) is str and dtype in _KEY_WORDS:
+        dtype, shape = "uint32", (*shape, _KEY_WORDS[dtype])
     is_bfloat16 = type(dtype) is str and dtype == "bfloat16"  # which NumPy lacks: it is the upper half of a float32
     array = numpy.empty(shape, numpy.uint16 if is_bfloat16 else dtype)
     fill(bytes_of(array))

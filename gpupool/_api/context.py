@@ -126,12 +126,10 @@ class Context(multiprocessing.context.BaseContext):
         return upgrade(one, self._serializer()), upgrade(other, self._serializer())
 
     def Manager(self) -> multiprocessing.managers.SyncManager:
-        from multiprocessing.managers import SyncManager
-
         from gpupool._compat.queues import MANAGER_PROTOCOL
 
         # Its server only holds objects, so it must not take a GPU or start CUDA.
-        manager = SyncManager(serializer=MANAGER_PROTOCOL, ctx=Context())
+        manager = multiprocessing.managers.SyncManager(serializer=MANAGER_PROTOCOL, ctx=Context())
         manager.start()
         return manager
 

@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from gpupool._late_imports import OUR_PACKAGES
+
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
-_OUR_PACKAGES = "gpupool", *(f"gpupool_{name}" for name in ("cupy", "jax", "mxnet", "numpy", "torch"))
 _SITE_FOLDERS = "site-packages", "dist-packages"
 
 
@@ -60,7 +61,7 @@ def is_installed(path: object) -> bool:
 @functools.cache
 def is_ours(name: str) -> bool:
     """Whether a module is part of gpupool or of its backends, which may be installed as editable."""
-    return name.partition(".")[0] in _OUR_PACKAGES
+    return name.partition(".")[0] in OUR_PACKAGES
 
 
 def namespace_of(module: object) -> dict[str, object]:

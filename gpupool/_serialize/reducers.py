@@ -107,8 +107,11 @@ def _new_instance(cls: type) -> object:
 
 
 def new_leaks(cls: type) -> bool:
-    """Equinox's __new__ holds each instance until its __init__ returns, and so holds an unpickled one for ever."""
-    return str(getattr(cls.__new__, "__module__", "")).startswith("equinox.")
+    """Equinox's __new__ holds each instance until its __init__ returns, and so holds an unpickled one for ever.
+
+    Only a held one may assign its fields, so a class with a __setstate__ keeps it.
+    """
+    return str(getattr(cls.__new__, "__module__", "")).startswith("equinox.") and not hasattr(cls, "__setstate__")
 
 
 def reduce_instance(obj: Any) -> Any:

@@ -287,6 +287,7 @@ def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script)
         model, jit, vmap = Model(eqx.nn.Dropout(), jax.numpy.ones(())), eqx.filter_jit, eqx.filter_vmap
         funcs = jit(model), jit(vmap(model)), vmap(jit(model)), jit(jit(model)), jit(model.__call__)
         partials = functools.partial(jit(apply), model), jax.tree_util.Partial(apply, model)
+        partials += (functools.partial(lambda a, b, x: eqx.combine(a, b)(x), *eqx.partition(model, eqx.is_array)),)
         with gpupool.Service(abs, backend="jax") as service:
             for func in *funcs, *partials, jax.vmap(eqx.nn.inference_mode(model)):
                 service.update(func)
@@ -298,6 +299,34 @@ def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script)
     assert "training mode" not in before and "training mode" in after
 
 
+def test_the_dicts_of_a_jax_model_keep_their_order(script):
+    if not importlib.util.find_spec("equinox"):
+        need("equinox")
+    source = """
+        import equinox as eqx, functools, gpupool, jax
+
+        jax.config.update("jax_platforms", "cpu")
+
+        def describe(layers, batch):
+            return [[(name, getattr(layer, "inference", None)) for name, layer in layers.items()]] * len(batch)
+
+        class Model(eqx.Module):
+            layers: dict
+
+            def __call__(self, batch):
+                return describe(self.layers, batch)
+
+        layers = {"b": eqx.nn.Dropout(), "a": jax.numpy.ones(1)}
+        with gpupool.Service(abs, backend="jax") as service:
+            for func in Model(layers), functools.partial(describe, layers), jax.tree_util.Partial(describe, layers):
+                service.update(func)
+                assert service(0) == [("b", True), ("a", None)], func
+            service.update(functools.partial(describe, {None: 0, 1: layers["b"]}))  # keys that cannot be sorted
+            assert service(0) == [(None, None), (1, True)]
+    """
+    script(source)
+
+
 def test_jax_keys_are_batched_and_split_as_arrays(script):
     if not importlib.util.find_spec("jax"):
         need("jax")
@@ -307,12 +336,14 @@ def test_jax_keys_are_batched_and_split_as_arrays(script):
         jax.config.update("jax_platforms", "cpu")
 
         def advance(key):
-            return jax.random.split(key, 3), jax.random.key_data(key)
+            return jax.numpy.stack([key] * 3), jax.random.key_data(key)
 
         with gpupool.Service(jax.vmap(advance), backend="jax") as service:
-            for impl in "threefry2x32", "rbg":
+            for impl in "threefry2x32", "rbg", "unsafe_rbg":
                 keys = list(jax.random.split(jax.random.key(0, impl=impl), 3))
                 for key, (new, data) in zip(keys, service.map(keys), strict=True):
                     assert (new == advance(key)[0]).all() and (data == advance(key)[1]).all()
+            service.update(jax.vmap(jax.random.key))
+            assert service(7).tolist() == jax.random.key_data(jax.random.key(7)).tolist()
     """
     script(source)
