@@ -1,6 +1,7 @@
 """Scripts that run in odd surroundings, and the processes that their tasks leave behind."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -198,6 +199,20 @@ def test_files_with_standard_names_in_the_current_folder(script, tmp_path):
             assert pool.apply(abs, (-1,)) == 1
     """)
     assert done.stderr == ""
+
+
+def test_workers_run_the_parents_gpupool_when_the_path_leads_to_another(script, tmp_path):
+    for copy in "first", "second":
+        shutil.copytree(os.path.dirname(gpupool.__file__), tmp_path / copy / "gpupool")
+    script("""
+        import sys
+        sys.path.insert(0, "first")
+        import gpupool
+        sys.path[0] = "second"
+        gpupool.install()
+        with gpupool.Pool(1) as pool:
+            assert "first" in pool.apply(lambda: gpupool.__file__)
+    """)
 
 
 def test_a_parents_name_that_is_cut_in_mid_character(script):

@@ -67,7 +67,7 @@ def importable(name: str | None) -> bool:
             if getattr(getattr(sys.modules.get(package), "__spec__", None), "_initializing", False):
                 return False
             package = package.rpartition(".")[0]
-        if not modules.is_found_again(name):
+        if not (modules.is_ours(name) or modules.is_found_again(name)):  # workers have ours, whatever the path says
             return False
         _on_path.add(name)
     return True

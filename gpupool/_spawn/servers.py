@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from importlib.machinery import PathFinder
 
 from gpupool import _libc, _registry
 from gpupool._compat import interpreter
@@ -58,6 +59,14 @@ def _origin(module: str) -> str | None:
     return getattr(spec, "origin", None)
 
 
+def _search_path() -> list[str]:
+    """Ours, with a way to this copy of gpupool, which comes first if the path now leads to another."""
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    root, path = os.path.dirname(package), interpreter.search_path()
+    found = getattr(PathFinder.find_spec("gpupool", path), "origin", None)
+    return [root, *path] if found and os.path.dirname(os.path.abspath(found)) != package else [*path, root]
+
+
 class Server:
     is_guess = False
     """True while nothing has asked for a server that was started on a guess."""
@@ -70,7 +79,6 @@ class Server:
         self._requests, theirs = socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             lifeline, self._lifeline = (close_on_fork(Descriptor(fd)) for fd in os.pipe())
-            own_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
             plugins = {type(backend).__module__ for backend in _registry.known()}
             config = {
                 **dataclasses.asdict(imports),
@@ -80,7 +88,7 @@ class Server:
                 "owner": os.getpid(),
             }
             # Each entry of the path is an argument by itself, since one argument holds only 128 KiB.
-            command = interpreter.command(_PROGRAM, *interpreter.search_path(), own_root, json.dumps(config))
+            command = interpreter.command(_PROGRAM, *_search_path(), json.dumps(config))
             environment = interpreter.fitting(environment, command)  # each child is sent the whole of it
             self._process = _popen_uninterruptible(command, lifeline.fileno(), theirs.fileno(), environment)
 
