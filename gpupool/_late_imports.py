@@ -25,9 +25,13 @@ def _was_dropped(name: str) -> bool:
     return name in _imported and _imported[name][1] not in sys.modules
 
 
-def restore() -> None:
-    for name in list(filter(_was_dropped, list(_imported))):
-        sys.modules.setdefault(name, _imported[name][0])
+def restore(name: str) -> bool:
+    """If this module was dropped, put it back with all the others that were, and return True."""
+    if not _was_dropped(name):
+        return False
+    for dropped in list(filter(_was_dropped, list(_imported))):
+        sys.modules.setdefault(dropped, _imported[dropped][0])
+    return True
 
 
 class _Restorer:
@@ -40,7 +44,7 @@ class _Restorer:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         del sys.modules[name]
-        restore()
+        restore(name)
         sys.modules[name] = self._module
 
 

@@ -51,12 +51,8 @@ owned: set[Key] = set()
 
 def importable(name: str | None) -> bool:
     """Whether importing `name` in a worker gives the module that it names here."""
-    if not name or name == MAIN:
+    if not name or name == MAIN or not (name in sys.modules or _late_imports.restore(name)):
         return False
-    if name not in sys.modules:
-        _late_imports.restore()
-        if name not in sys.modules:
-            return False
     by_value = cloudpickle.list_registry_pickle_by_value()
     if by_value and any(f"{name}.".startswith(f"{package}.") for package in by_value):
         return False
