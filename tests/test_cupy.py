@@ -1,18 +1,16 @@
 """The CuPy backend. CuPy computes only on a GPU, so most of these need one."""
 
-import importlib.util
 import os
 
 import pytest
-from helpers import need
+from helpers import need_installed
 
 import gpupool
 
 
 @pytest.fixture
 def has_cupy():
-    if importlib.util.find_spec("cupy") is None:
-        need("cupy")
+    need_installed("cupy")
 
 
 def test_gpu_memory_reaches_cupys_pool_as_a_percentage(eight_gpus, monkeypatch):

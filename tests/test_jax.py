@@ -1,11 +1,10 @@
 """The JAX backend. JAX never computes in pytest's own process, where it would start threads and warn at forks."""
 
-import importlib.util
 import json
 import os
 
 import pytest
-from helpers import need
+from helpers import need, need_installed
 
 import gpupool
 from gpupool_jax import JaxBackend
@@ -13,8 +12,7 @@ from gpupool_jax import JaxBackend
 
 @pytest.fixture(autouse=True)
 def has_jax():
-    if importlib.util.find_spec("jax") is None:
-        need("jax")
+    need_installed("jax")
 
 
 def test_arrays_cross_both_ways_unchanged(script):

@@ -1,11 +1,10 @@
 """A service under each framework. Every test runs on a GPU if there is one, and on the CPU if not."""
 
-import importlib.util
 import os
 
 import numpy
 import pytest
-from helpers import need
+from helpers import need, need_installed
 
 import gpupool
 
@@ -68,8 +67,7 @@ def test_collate_under_torch_and_tensors_with_no_backend():
 
 
 def test_a_caller_neither_imports_the_framework_nor_starts_cuda(script):
-    if not importlib.util.find_spec("torch"):
-        need("torch")
+    need_installed("torch")
     source = """
         import gpupool, numpy, sys
         from gpupool._devices.driver import cuda_started
@@ -83,8 +81,7 @@ def test_a_caller_neither_imports_the_framework_nor_starts_cuda(script):
 
 
 def test_jax_compiles_for_few_sizes(script):
-    if not importlib.util.find_spec("equinox"):
-        need("equinox")
+    need_installed("equinox")
     source = """
         import equinox, gpupool, jax, numpy
 
@@ -267,8 +264,7 @@ def test_torchscript_is_refused_with_its_own_advice(script):
 
 
 def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script):
-    if not importlib.util.find_spec("equinox"):
-        need("equinox")
+    need_installed("equinox")
     source = """
         import equinox as eqx, functools, gpupool, jax, numpy, sys
 
@@ -300,8 +296,7 @@ def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script)
 
 
 def test_the_dicts_of_a_jax_model_keep_their_order(script):
-    if not importlib.util.find_spec("equinox"):
-        need("equinox")
+    need_installed("equinox")
     source = """
         import equinox as eqx, functools, gpupool, jax
 
@@ -328,8 +323,7 @@ def test_the_dicts_of_a_jax_model_keep_their_order(script):
 
 
 def test_jax_keys_are_batched_and_split_as_arrays(script):
-    if not importlib.util.find_spec("jax"):
-        need("jax")
+    need_installed("jax")
     source = """
         import gpupool, jax
 

@@ -1,6 +1,6 @@
 """Small tools for the tests. Workers can import this quickly, as it does not import pytest."""
 
-import importlib
+import importlib.util
 import os
 import time
 
@@ -16,6 +16,12 @@ def need(module):
     if pytest.importorskip(top).__spec__.origin is None:
         pytest.skip(f"{top} is not installed")
     return pytest.importorskip(module)
+
+
+def need_installed(module):
+    """`need`, for a framework that only a script uses, and that is not to be imported here."""
+    if importlib.util.find_spec(module) is None:
+        need(module)
 
 
 def wait_until(condition, seconds=20):
