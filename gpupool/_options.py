@@ -70,6 +70,11 @@ def argument_tuple(name: str, values: Any) -> tuple[Any, ...]:
     return tuple(iterator)
 
 
+def initargs_tuple(initargs: Any) -> tuple[Any, ...]:
+    """The standard Pool allows None."""
+    return () if initargs is None else argument_tuple("initargs", initargs)
+
+
 def _quantity(text: str) -> tuple[float, str]:
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z%]*)\s*", text.lower())
     return (float(match[1]), match[2]) if match else (math.nan, "")

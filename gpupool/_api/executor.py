@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gpupool._api.control import WorkerControl
 from gpupool._api.engines import start_engine
 from gpupool._compat.interpreter import before_threads_are_joined
-from gpupool._options import argument_tuple, whole_number
+from gpupool._options import initargs_tuple, whole_number
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -154,7 +154,7 @@ class ProcessPoolExecutor(WorkerControl, concurrent.futures.ProcessPoolExecutor)
     ) -> None:
         if isinstance(max_workers, int) and max_workers <= 0:
             raise ValueError(f"max_workers must be greater than 0, not {max_workers}")
-        initargs = () if initargs is None else argument_tuple("initargs", initargs)
+        initargs = initargs_tuple(initargs)
         self._start = {"the initializer": initializer, "initargs": initargs}
         self._engine = start_engine(
             None if max_workers is None else whole_number("max_workers", max_workers),

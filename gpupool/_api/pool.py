@@ -61,11 +61,11 @@ class Pool(WorkerControl, multiprocessing.pool.Pool):
         **worker_options: Unpack[WorkerKeywords],
     ) -> None:
         from gpupool._api.engines import start_engine
-        from gpupool._options import argument_tuple, whole_number
+        from gpupool._options import initargs_tuple, whole_number
 
         if maxtasksperchild is not None and not (hasattr(maxtasksperchild, "__index__") and maxtasksperchild > 0):
             raise ValueError(f"maxtasksperchild={maxtasksperchild!r} is not accepted: give a positive int or None")
-        initargs = () if initargs is None else argument_tuple("initargs", initargs)
+        initargs = initargs_tuple(initargs)
         self._start = {"the initializer": initializer, "initargs": initargs}
         self._engine = start_engine(
             None if processes is None else whole_number("processes", processes),

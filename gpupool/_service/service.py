@@ -19,7 +19,7 @@ from gpupool._options import (
     TaskOptions,
     WorkerKeywords,
     WorkerOptions,
-    argument_tuple,
+    initargs_tuple,
     options_from,
     wait_seconds,
     whole_number,
@@ -105,7 +105,7 @@ class Service:
         count = _default_replicas(options) if processes is None else whole_number("processes", processes)
         launcher = Launcher(options, count, default_devices="auto", default_threads="share", shares_imports=True)
 
-        initargs = () if initargs is None else argument_tuple("initargs", initargs)
+        initargs = initargs_tuple(initargs)
         names = {culprit.name_of(initializer): initializer, "initargs": initargs, "collate": collate}
         main = replica.main, (settings, initializer, initargs, collate)
         snapshots = Snapshots(main, names, options.serializer)
