@@ -64,6 +64,7 @@ def checked(values: list[Any]) -> list[Any] | None:
         return values if kinds <= ATOMS else None
     if dict in kinds:  # one may be given twice; and an instance's own hides its values from `get_referents` in 3.13
         values = list(map(dict.copy, values))
+    # This is several times quicker than iterating. It skips a dict's keys only if they are all plain strings.
     return values if ATOMS.issuperset(map(type, gc.get_referents(*values))) else None
 
 

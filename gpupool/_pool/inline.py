@@ -2,15 +2,11 @@
 
 They are the *atoms* (scalars and short strings), and small tuples, lists and dicts of atoms. Nothing in those can be
 shared, changed or refused, so a shallow copy is as private as a pickle.
-
-`gc.get_referents` lists what a container holds several times quicker than iterating does. It skips a dict's keys only
-if they are all plain strings.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from gc import get_referents
 from typing import Any
 
 SCALARS = frozenset({int, float, bool, type(None)})
@@ -49,10 +45,17 @@ def _dict(value: dict[Any, Any]) -> Any:
     if len(value) >= _WIDE:
         return None
     copy = dict.copy(value)  # checked afterwards, as another thread may be changing the original
-    atoms = get_referents(copy)
-    if len(atoms) == len(copy):
-        atoms.append("".join(copy))  # the keys, which were skipped
-    return None if _atoms(atoms) is None else copy
+    text = 0
+    for key, atom in copy.items():  # calling `_atoms` for the keys and the values would take half as long again
+        if type(key) is str:
+            text += len(key)
+        elif type(key) not in SCALARS:
+            return None
+        if type(atom) is str:
+            text += len(atom)
+        elif type(atom) not in SCALARS:
+            return None
+    return copy if text < _SHORT_TEXT else None
 
 
 def no_copy(value: object) -> None:
