@@ -188,6 +188,25 @@ def weight(packed: Packed) -> int:
     return len(packed) if isinstance(packed, bytes) else packed.weight
 
 
+def pack_record(record: object) -> Packed:
+    """Pack something of gpupool's own, inline. It has none of what a `Packer` spends most of its time looking for."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    fds: list[Descriptor] = []
+
+    def attach(descriptor: Descriptor) -> tuple[Any, ...]:
+        fds.append(descriptor)
+        return attached_descriptor, (len(fds) - 1,)
+
+    pickler = pickle.Pickler(stream, 5, buffer_callback=buffers.append)
+    pickler.dispatch_table = {Descriptor: attach}
+    pickler.dump(record)
+    if not (buffers or fds) and stream.tell() < LARGE:
+        return stream.getvalue()
+    parts = [bytearray(part) for part in (stream.getbuffer(), *(buffer.raw() for buffer in buffers))]
+    return Payload(Storage.INLINE, list(map(len, parts)), parts, None, fds)
+
+
 def unpack(packed: Packed) -> Any:
     if isinstance(packed, bytes):
         return pickle.loads(packed)

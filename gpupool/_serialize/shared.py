@@ -17,7 +17,7 @@ from gpupool._serialize.bundles import Bundle
 from gpupool._serialize.definitions import Definition
 from gpupool._serialize.exporter import Exporter
 from gpupool._serialize.packer import Packer
-from gpupool._serialize.payload import Packed, Payload, Storage, unpack
+from gpupool._serialize.payload import Packed, Payload, pack_record, unpack
 from gpupool._serialize.script import MISSING, SHARED
 from gpupool._shm import loans
 
@@ -92,7 +92,7 @@ class _HostCopy:
             return self._stored
 
     def packed(self) -> Packed:
-        return _pack_inline(self.stored().bundle)
+        return pack_record(self.stored().bundle)
 
 
 class _CannotLeave(Exception):
@@ -122,15 +122,7 @@ def _store(shared_id: str, obj: object, packer: Packer) -> _Stored:
 
 def _wrap(stored: _Stored) -> Packed:
     """A small pickle of the handle, with the snapshot's descriptors attached but its pages untouched."""
-    return _pack_inline(_Arrival(stored))
-
-
-def _pack_inline(obj: object) -> Packed:
-    packer = Packer()
-    try:
-        return packer.pack(obj, Storage.INLINE)
-    finally:
-        packer.close()
+    return pack_record(_Arrival(stored))
 
 
 class _Arrival:
