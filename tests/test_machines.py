@@ -295,6 +295,30 @@ def test_where_ipc_fails_in_the_receiver_share_falls_back_on_the_host(script):
     """)
 
 
+def test_a_shares_arrays_refuse_writes_on_every_gpu(script):
+    need("numpy")
+    script("""
+        import numpy as np, gpupool, simcuda
+        class Memory:
+            pass
+        class Lender(simcuda.SimBackend):
+            def reduces(self, cls):
+                return cls is Memory
+            def reduce(self, obj, transfer):
+                if transfer.kind == "snapshot" and transfer.receiver_sees(self.gpu_id(0)):
+                    return Memory, (), {"how": "lent", "token": transfer.lend(obj, self.gpu_id(0))}
+                return Memory, (), {"how": "copied"}
+        def look(handle):
+            memory, *arrays = handle.get()
+            return memory.how, [array.flags.writeable for array in arrays]
+        gpupool.register_backend(Lender)
+        handle = gpupool.share([Memory(), np.ones(3), np.ones(1 << 20)])
+        with gpupool.Pool(2, devices=[0, 1]) as pool:
+            seen = pool.broadcast(look, [handle])
+        assert seen == [("lent", [False, False]), ("copied", [False, False])], seen
+    """)
+
+
 def test_a_snapshot_may_be_finished_later_and_is_made_on_the_host_if_that_fails(script):
     script("""
         import gpupool, simcuda

@@ -88,7 +88,11 @@ class _HostCopy:
 
     def stored(self) -> _Stored:
         with self._lock:
-            self._stored = self._stored or _store(self._shared_id, _open(self._bundle, self._lender), Packer())
+            if self._stored is None:
+                obj = _open(self._bundle, self._lender)
+                copy = _store_on_host(self._shared_id, obj)
+                # A backend may lend every snapshot, whoever receives it.
+                self._stored = _store(self._shared_id, obj, Packer()) if copy.gpus else copy
             return self._stored
 
     def packed(self) -> Packed:
@@ -118,6 +122,10 @@ def _store(shared_id: str, obj: object, packer: Packer) -> _Stored:
     # The bundle claims to come from a descendant, so that its old classes and globals never replace newer ones.
     bundle = pickled.bundle(None)._replace(depth=1 << 30)
     return _Stored(shared_id, bundle, frozenset(packer.lent_gpus))
+
+
+def _store_on_host(shared_id: str, obj: object) -> _Stored:
+    return _store(shared_id, obj, Packer(kind="snapshot", receiver_gpus=()))
 
 
 def _wrap(stored: _Stored) -> Packed:
@@ -184,4 +192,4 @@ def share(obj: T) -> Shared[T]:
         if not packer.lent_gpus:
             raise
     # The GPU may have no room for a second copy, or an allocator that cannot share.
-    return Shared(_store(shared_id, obj, Packer(kind="snapshot", receiver_gpus=())))
+    return Shared(_store_on_host(shared_id, obj))
