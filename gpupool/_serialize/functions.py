@@ -19,7 +19,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from gpupool._compat import notebook
-from gpupool._serialize import binding, script, type_hints
+from gpupool._serialize import binding, module_names, script, type_hints
 from gpupool._serialize.bytecode import Names, names_in, submodules, to_bytes
 from gpupool._serialize.fingerprints import fingerprint
 from gpupool._serialize.script import GLOBAL, SOURCE
@@ -123,6 +123,8 @@ def reduce_function(function: types.FunctionType, packer: Packer) -> Any:
     if function in _REBUILDERS or script.by_name(function):
         return NotImplemented
     if reference := _as_global(function, packer):
+        return reference
+    if not function.__closure__ and (reference := module_names.reduce_library_function(function)):
         return reference
     code, space = function.__code__, function.__globals__
     if space is vars(functools) and isinstance(vars(function).get("registry"), types.MappingProxyType):

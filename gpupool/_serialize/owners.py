@@ -16,7 +16,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpupool._serialize import aliasing, binding, bytecode, modules, script
+from gpupool._serialize import aliasing, binding, modules, script
+from gpupool._serialize.module_names import is_bound_by_import
 from gpupool._serialize.parts import Path, follow, is_data, parts_of
 from gpupool._serialize.script import IMPORTED, MISSING, Key
 from gpupool._serialize.serials import serial_of
@@ -93,21 +94,6 @@ def held_by(module: str, name: str) -> Any:
     first, _, attribute = name.partition(".")
     value = modules.namespace_of(sys.modules.get(module)).get(first, MISSING)
     return getattr(value, "__dict__", {}).get(attribute, MISSING) if attribute else value
-
-
-def is_bound_by_import(module: str, name: str) -> bool:
-    """Whether a module's top level binds `name`, and neither its functions nor the script are seen to rebind it."""
-    holder, _, last = f"{module}.{name}".rpartition(".")
-    spellings = {holder.rpartition(".")[2]}
-    main = script.namespace(script.MAIN)
-    spellings.update(alias for alias, value in list(main.items()) if value is sys.modules.get(module))
-    if any(bytecode.sets_attribute(code, spellings, last) for code in script.code()):
-        return False
-    try:
-        code = sys.modules[module].__spec__.loader.get_code(module)  # type: ignore[union-attr]
-    except Exception:  # an extension, or a file that has gone
-        return True
-    return code is None or bytecode.binds_once(code, name.partition(".")[0])
 
 
 _names: dict[int, list[tuple[str, str]]] = {}
@@ -253,13 +239,3 @@ def named_by_script() -> list[tuple[str, str]]:
     if held:
         index_new_modules()
     return [(found.owner.key[1], found.owner.name) for found in map(find, held) if found]
-
-
-def name_of_class(cls: type) -> tuple[str, str] | None:
-    """Where a module keeps a class that it made under another name, as a factory or `namedtuple` does."""
-    module = cls.__module__
-    if isinstance(module, str) and script.importable(module):
-        for name, value in list(modules.namespace_of(sys.modules[module]).items()):
-            if value is cls and is_bound_by_import(module, name):
-                return module, name
-    return None

@@ -21,7 +21,18 @@ from gpupool._devices import inventory
 from gpupool._finalizers import entry_ref
 from gpupool._ipc import descriptors
 from gpupool._ipc.descriptors import Descriptor
-from gpupool._serialize import binding, c_types, classes, databases, files, functions, owners, reducers, script
+from gpupool._serialize import (
+    binding,
+    c_types,
+    classes,
+    databases,
+    files,
+    functions,
+    module_names,
+    owners,
+    reducers,
+    script,
+)
 from gpupool._serialize.payload import LARGE, Packed, Part, Payload, Storage, attached_descriptor
 from gpupool._serialize.script import CLASS, GLOBAL, SHARED, SKELETON, Key
 from gpupool._serialize.weak import WeakKeys
@@ -276,6 +287,8 @@ class Packer:
             return reducer(obj)
         if cls is _CACHE_WRAPPER:
             return functions.reduce_cache_wrapper(obj, self)
+        if callable(obj) and str(cls.__module__).partition(".")[0] in ("jax", "jaxlib"):  # such as jax.nn.relu
+            return module_names.reduce_library_function(obj) or reducers.reduce_instance(obj)
         if issubclass(cls, BaseException):
             return reducers.reduce_exception(obj)
         if cls is Descriptor:
@@ -297,7 +310,7 @@ class Packer:
                 return reduced
             if not cls.__flags__ & classes.HEAP_TYPE:
                 return classes.reduce_builtin(cls)
-            if place := owners.name_of_class(cls):
+            if place := module_names.name_of_class(cls):
                 return getattr, (sys.modules[place[0]], place[1])
             class_id = classes.register(cls)
         self.needs.update(((SKELETON, class_id, ""), (CLASS, class_id, "")))
