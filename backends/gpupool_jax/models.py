@@ -39,8 +39,28 @@ def _is_filter_jit(node: object) -> bool:
     return type(node).__name__ == "_JitWrapper" and _is_module(node, "equinox")
 
 
+def _unboxed(func: Any) -> Any:
+    """JAX's `Partial` puts a partial in a box, so that their arguments are not merged."""
+    return func.fun if type(func).__name__ == "_HashableCallableShim" else func
+
+
+def _behind(node: Any) -> list[Any]:
+    """What a partial, a method or a transformed function has, which is not among its children as a pytree."""
+    if isinstance(node, functools.partial):
+        return [_unboxed(node.func), node.args, node.keywords]
+    if inspect.ismethod(node):
+        return [node.__self__]
+    if type(node).__name__ == "PjitFunction":  # it has no `__wrapped__` once it has been pickled
+        return [node.__getstate__().get("fun")]
+    return [node.__wrapped__] if inspect.isroutine(node) and hasattr(node, "__wrapped__") else []
+
+
+def _has_training(tree: Any) -> bool:
+    return any(_is_training(node) or any(map(_has_training, _behind(node))) for node in _nodes(tree))
+
+
 def _is_opened_by_hand(node: object) -> bool:
-    return isinstance(node, dict) or _is_filter_jit(node)
+    return isinstance(node, (dict, jax.tree_util.Partial)) or _is_filter_jit(node)
 
 
 def _nodes(tree: Any) -> list[Any]:
@@ -70,11 +90,14 @@ def _prepare_leaf(leaf: Any, device: Any) -> Any:
     elif type(leaf) is functools.partial:
         func, *args = (_prepare_part(part, device) for part in (leaf.func, *leaf.args))
         return functools.partial(func, *args, **{name: _prepare_part(v, device) for name, v in leaf.keywords.items()})
+    elif isinstance(leaf, jax.tree_util.Partial):  # as a pytree, it hides its function
+        func = _prepare_part(_unboxed(leaf.func), device)
+        return jax.tree_util.Partial(func, *prepare(leaf.args, device), **prepare(leaf.keywords, device))
     elif type(leaf) is types.MethodType:
         return types.MethodType(leaf.__func__, _prepare_part(leaf.__self__, device))
     elif _is_filter_jit(leaf) and not inspect.isfunction(leaf.__wrapped__):  # it hides the model's flags
         return sys.modules["equinox"].filter_jit(prepare(leaf.__wrapped__, device))
-    elif inspect.isroutine(leaf) and any(map(_is_training, _nodes(inspect.unwrap(leaf)))):
+    elif inspect.isroutine(leaf) and _has_training(leaf):
         warnings.warn(
             "gpupool: func wraps an Equinox model that is in training mode, and JAX's own transformations hide it. "
             "Wrap equinox.nn.inference_mode(model), or use filter_jit and filter_vmap.",

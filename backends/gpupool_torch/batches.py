@@ -54,21 +54,24 @@ def from_host(dtype: str, shape: tuple[int, ...], fill: Callable[[memoryview], o
     return host if gpu is None else host.cuda(gpu, non_blocking=True)
 
 
-def _modules_of(func: Any) -> Iterator[torch.nn.Module]:
-    """Those behind methods, partials and wrappers such as `torch.compile` and `torch.no_grad`."""
+def _modules_of(func: Any, seen: dict[int, object]) -> Iterator[torch.nn.Module]:
+    """Those behind methods, partials and wrappers such as `torch.compile`, and in the containers that a partial has."""
     if isinstance(func, torch.nn.Module):
         yield func
     elif isinstance(func, functools.partial):
-        for part in func.func, *func.args, *func.keywords.values():
-            yield from _modules_of(part)
+        yield from _modules_of([func.func, func.args, func.keywords], seen)
+    elif isinstance(func, (list, tuple, dict)) and id(func) not in seen:
+        seen[id(func)] = func
+        for part in func.values() if isinstance(func, dict) else func:
+            yield from _modules_of(part, seen)
     elif isinstance(func, types.MethodType):
-        yield from _modules_of(func.__self__)
+        yield from _modules_of(func.__self__, seen)
     elif isinstance(func, types.FunctionType):
-        yield from _modules_of(vars(func).get("__wrapped__"))
+        yield from _modules_of(vars(func).get("__wrapped__"), seen)
 
 
 def prepare_model(func: Any, device: torch.device) -> Any:
-    for module in _modules_of(func):
+    for module in _modules_of(func, {}):
         # A model that is spread over a replica's several GPUs was placed so on purpose.
         places = {tensor.device for tensor in module.parameters()}
         if len(places) < 2 or any(place.type != "cuda" for place in places):

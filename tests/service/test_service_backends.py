@@ -247,6 +247,11 @@ def test_a_wrapped_torch_model_is_in_inference_mode_too(script):
                 for func in Policy(1.0), Policy(1.0).act:
                     service.update(wrap(func))
                     assert service(torch.ones(2)).tolist() == [1, 1], (wrap, func)
+            looped = [Policy(1.0)]
+            looped.append(looped)
+            for models in looped, (Policy(1.0),), {0: Policy(1.0).act}:
+                service.update(functools.partial(lambda models, batch: models[0](batch), models))
+                assert service(torch.ones(2)).tolist() == [1, 1], models
     """
     script(source)
 
@@ -284,15 +289,42 @@ def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script)
         funcs = jit(model), jit(vmap(model)), vmap(jit(model)), jit(jit(model)), jit(model.__call__)
         partials = functools.partial(jit(apply), model), jax.tree_util.Partial(apply, model)
         partials += (functools.partial(lambda a, b, x: eqx.combine(a, b)(x), *eqx.partition(model, eqx.is_array)),)
+        partials += tuple(map(jax.tree_util.Partial, (model, model.__call__, jit(model), partials[0])))
         with gpupool.Service(abs, backend="jax") as service:
-            for func in *funcs, *partials, jax.vmap(eqx.nn.inference_mode(model)):
+            for func in *funcs, *partials, jit(partials[2]), jax.jit(jax.vmap(eqx.nn.inference_mode(model))):
                 service.update(func)
                 assert service(numpy.ones(8)).tolist() == [1] * 8, func
             print("now", file=sys.stderr, flush=True)
-            service.update(jax.vmap(model))
+            for func in jax.vmap(model), jax.vmap(model.__call__), jax.jit(model.__call__), jax.jit(jax.vmap(model)):
+                service.update(func)
     """
-    before, _, after = script(source).stderr.partition("now\n")
-    assert "training mode" not in before and "training mode" in after
+    before, _, after = script(source, env={"PYTHONWARNINGS": "always::RuntimeWarning"}).stderr.partition("now\n")
+    assert "training mode" not in before and after.count("training mode") == 4
+
+
+def test_a_model_with_a_librarys_activations_is_compiled_once(script):
+    need_installed("equinox")
+    script("""
+        import equinox as eqx, gpupool, jax, numpy
+
+        jax.config.update("jax_platforms", "cpu")
+        traces = []
+
+        @eqx.filter_jit
+        def run(model):
+            traces.append(1)
+            return model(numpy.ones(2, "float32"))
+
+        def count(model):
+            run(model)
+            return len(traces)
+
+        keys = jax.random.split(jax.random.key(0), 3)
+        with gpupool.Pool(1, devices="cpu") as pool:
+            for expected, options in enumerate([{}, {"activation": jax.nn.silu}], 1):
+                models = [eqx.nn.MLP(2, 1, 2, 1, key=key, **options) for key in keys]
+                assert [pool.apply(count, [model]) for model in models] == [expected] * 3
+    """)
 
 
 def test_the_dicts_of_a_jax_model_keep_their_order(script):
