@@ -15,6 +15,8 @@ import warnings
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from gpupool._late_imports import OUR_PACKAGES
+
 
 class Error(multiprocessing.ProcessError):
     """Base of gpupool's errors. An attribute is None, or empty, where it does not apply."""
@@ -177,7 +179,7 @@ def _users_line() -> tuple[str, int, dict[str, Any]]:
         frame = current_frames().get(thread)
         while frame is not None:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if not (package.startswith("gpupool") or package in _CALLING_FOR_THE_USER):
+            if not (package in OUR_PACKAGES or package in _CALLING_FOR_THE_USER):
                 return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_globals
             frame = frame.f_back
     return __file__, 0, globals()

@@ -100,6 +100,11 @@ def test_a_users_module_with_a_name_like_ours_can_be_imported_again(script, tmp_
     assert script(source).stdout == "run\nrun\n"
 
 
+def test_a_warning_points_into_a_users_module_with_a_name_like_ours(script, tmp_path):
+    (tmp_path / "gpupool_jobs.py").write_text("from gpupool._errors import warn_once\nwarn_once('mind this')")
+    assert "gpupool_jobs.py:2: RuntimeWarning" in script("import gpupool_jobs").stderr
+
+
 def test_a_pool_waits_for_a_framework_that_another_thread_is_importing(script):
     need("torch")
     source = """

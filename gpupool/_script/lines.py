@@ -13,6 +13,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from gpupool._late_imports import OUR_PACKAGES
 from gpupool._script.changes import PrivateChanges, stays_behind
 from gpupool._script.facts import CALLED, MUTATORS, Call, Facts, Import, Ref, Step
 from gpupool._script.settings import ENTRIES
@@ -122,7 +123,7 @@ class Reader:
                 continue  # a function or a class that the script happens not to use
             elif target.steps:
                 yield Verdict(line, subject, False, "only a plain `import` is repeated for its effect", str(target))
-            elif not module.startswith("gpupool") or "." in module:
+            elif module not in OUR_PACKAGES:
                 yield Verdict(line, subject, True, "each worker imports it")
 
     def _effects(self, source: Source, facts: Facts) -> Iterator[Verdict]:
