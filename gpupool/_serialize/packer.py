@@ -336,6 +336,9 @@ class Packer:
         # A lock, shared memory or a manager's object is freed with its last reference.
         if is_kept := is_lock or cls.__module__ == "multiprocessing.heap" or primitives.is_proxy(cls):
             self._keep.append(obj)
+            # A snapshot is loaded at any later time, by when its maker may have dropped the handle.
+            if self.kind == "snapshot" and (token := self._loan(obj)) not in self._fds:
+                self._attach(token)
         reducer = primitives.reducers.get(cls)
         if reducer is None or cls is functools.partial:
             reduction = reducers.reduce_instance(obj)
@@ -393,13 +396,17 @@ class Packer:
         return None if gpu in inventory.hidden else True
 
     def lend(self, obj: object, gpu: str) -> object:
+        self.lent_gpus.add(gpu)
+        return self._loan(obj)
+
+    def _loan(self, obj: object) -> Descriptor:
+        """One loan holds all that the object being pickled lends."""
         if "loan" not in self.memo:
             lent: list[object] = []
             self.memo["loan"] = loans.lend(lent), lent
-        token, lent = self.memo["loan"]
-        lent.append(obj)
-        self.lent_gpus.add(gpu)
-        return token
+        loan: tuple[Descriptor, list[object]] = self.memo["loan"]
+        loan[1].append(obj)
+        return loan[0]
 
 
 @functools.cache
