@@ -116,6 +116,8 @@ class NumpyBackend(Backend):
             return self._reduce_plain(obj, transfer)
         if cls is numpy.ma.MaskedArray:
             return _rebuild_masked, (cls, obj.data, obj._mask, obj._fill_value, obj.hardmask)
+        if cls is numpy.memmap and transfer.kind == "snapshot":  # its own pickle would give each worker a copy
+            return _view_as, (obj.view(numpy.ndarray), cls)
         hooks = "__reduce__", "__reduce_ex__", "__setstate__"
         if cls is numpy.memmap or any(getattr(cls, h) is not getattr(numpy.ndarray, h) for h in hooks):
             return NotImplemented
