@@ -18,6 +18,11 @@ from typing import Any, Protocol, TypeVar
 
 from gpupool import _finalizers
 
+_SENDER_HAS_ENDED = (
+    "This message holds shared memory, such as a share()'s, and its sender has ended. Keep the sender alive until the "
+    "message has been read, or send the object itself"
+)
+
 
 class _Frame(threading.local):
     """The descriptors of the frame that this thread is encoding or decoding."""
@@ -69,7 +74,10 @@ def _arrived(index: int) -> Descriptor:
 
 
 def _fetch(offer: Any) -> Descriptor:
-    return Descriptor(offer.detach())
+    try:
+        return Descriptor(offer.detach())
+    except (ConnectionRefusedError, FileNotFoundError) as error:
+        raise type(error)(error.errno, _SENDER_HAS_ENDED) from None
 
 
 _copies: dict[tuple[int, ...], weakref.ref[Descriptor]] = {}
