@@ -212,7 +212,7 @@ class Exporter:
             return None
         if key[0] == SHARED:
             definitions[key] = value._definition
-            return definitions[key]
+            return None if self._upward else definitions[key]  # the globals that it names are the receiver's affair
         record = self._records.get(key)
         if record and record.has_fingerprint_of(key, value):
             definitions[key] = record.definition

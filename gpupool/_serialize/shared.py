@@ -15,10 +15,10 @@ from gpupool._ipc.descriptors import Descriptor
 from gpupool._serialize import bundles, script
 from gpupool._serialize.bundles import Bundle
 from gpupool._serialize.definitions import Definition
-from gpupool._serialize.exporter import Exporter
+from gpupool._serialize.exporter import Definitions, Exporter
 from gpupool._serialize.packer import Packer
 from gpupool._serialize.payload import Packed, Payload, pack_record, unpack
-from gpupool._serialize.script import MISSING, SHARED
+from gpupool._serialize.script import ATTRIBUTE, GLOBAL, MISSING, SHARED, Key
 from gpupool._shm import loans
 
 T = TypeVar("T")
@@ -33,8 +33,17 @@ parent_is_elsewhere = False
 class _Stored:
     """The snapshot itself. It does not refer to its handle, so dropping the handle frees it at once."""
 
-    def __init__(self, shared_id: str, bundle: Bundle, gpus: frozenset[str], lender: Descriptor | None = None) -> None:
+    def __init__(
+        self,
+        shared_id: str,
+        bundle: Bundle,
+        keys: frozenset[Key],
+        gpus: frozenset[str],
+        lender: Descriptor | None = None,
+    ) -> None:
         self.shared_id, self.bundle, self.gpus = shared_id, bundle, gpus
+        self.keys = keys
+        """The parts of the script that its code names. A call that has the handle sends them as they then are."""
         self._on_host = _HostCopy(shared_id, bundle, lender)
         self.lender = lender or (loans.lend(self._on_host.packed) if gpus else None)
         """For a snapshot in GPU memory: the way to ask the process that made it for a copy in host memory."""
@@ -61,7 +70,7 @@ class _Stored:
             )
         except _CannotLeave:  # raised where it is loaded, so that it fails only the tasks that need it
             return pickle.dumps(_CannotLeave())
-        return _wrap(_Stored(self.shared_id, bundle, self.gpus, self.lender))
+        return _wrap(_Stored(self.shared_id, bundle, self.keys, self.gpus, self.lender))
 
 
 def _open(bundle: Bundle, lender: Descriptor | None) -> Any:
@@ -118,10 +127,24 @@ def _detach(packed: Packed, *, snapshot: bool) -> Packed:
 
 def _store(shared_id: str, obj: object, packer: Packer) -> _Stored:
     exporter = Exporter(packer.serializer)
+    packer.root = obj  # a function's name may stand for another by the time that it is loaded
     pickled = bundles.Pickled(obj, {"shared": obj}, packer.serializer, exporter=exporter, packer=packer)
+    definitions = pickled.definitions
+    named = packer.needs.union(packer.optional, *(each.needs | each.optional for each in definitions.values()))
+    if earlier := {key for key in definitions if _holds_earlier_share(key, definitions)}:
+        exporter.skipped |= earlier
+        definitions.clear()
+        exporter.collect(definitions, packer.needs, packer.optional, packer.assigns)
     # The bundle claims to come from a descendant, so that its old classes and globals never replace newer ones.
     bundle = pickled.bundle(None)._replace(depth=1 << 30)
-    return _Stored(shared_id, bundle, frozenset(packer.lent_gpus))
+    keys = frozenset(key for key in named if key[0] != SHARED)
+    return _Stored(shared_id, bundle, keys, frozenset(packer.lent_gpus))
+
+
+def _holds_earlier_share(key: Key, definitions: Definitions) -> bool:
+    """In ``latest = share(obj)``, where obj's code names `latest`, each snapshot would keep the one before it."""
+    handles = (definitions.get(needed) for needed in definitions[key].needs if needed[0] == SHARED)
+    return key[0] in (GLOBAL, ATTRIBUTE) and any(handle and key in handle.optional for handle in handles)
 
 
 def _store_on_host(shared_id: str, obj: object) -> _Stored:
@@ -138,11 +161,12 @@ class _Arrival:
         self.stored = stored
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _adopt, (self.stored.shared_id, self.stored.bundle, self.stored.gpus, self.stored.lender)
+        stored = self.stored
+        return _adopt, (stored.shared_id, stored.bundle, stored.keys, stored.gpus, stored.lender)
 
 
-def _adopt(shared_id: str, bundle: Bundle, gpus: frozenset[str], lender: Descriptor | None) -> Shared[Any]:
-    return script.shared.get(shared_id) or Shared(_Stored(shared_id, bundle, gpus, lender))
+def _adopt(shared_id: str, *fields: Any) -> Shared[Any]:
+    return script.shared.get(shared_id) or Shared(_Stored(shared_id, *fields))
 
 
 class Shared(Generic[T]):
@@ -156,8 +180,15 @@ class Shared(Generic[T]):
         self._stored = stored
         self._value: Any = MISSING
         self._lock = threading.Lock()
-        key = SHARED, stored.shared_id, ""
-        self._definition = Definition(key, stored.shared_id.encode(), b"", inert=True, adapt=stored.packed_for)
+        self._definition = Definition(
+            (SHARED, stored.shared_id, ""),
+            stored.shared_id.encode(),
+            b"",
+            optional=stored.keys,
+            assigns=stored.bundle.assigns,
+            inert=True,
+            adapt=stored.packed_for,
+        )
         script.shared[stored.shared_id] = self
 
     def get(self) -> T:
