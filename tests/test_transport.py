@@ -283,3 +283,14 @@ def test_a_share_made_in_a_worker_outlives_it_and_goes_through_queues_and_proces
     near.send(gpupool.share(np.ones(MIB)))
     assert near.recv() == 2 * MIB
     process.join()
+
+
+def test_a_value_given_to_each_task_leaves_no_descriptor_behind(pool):
+    def bump(value):
+        value.value += 1
+        return psutil.Process().num_fds()
+
+    values = [gpupool.Value("i", n) for n in range(30)]
+    counts = [pool.apply(bump, [value]) for value in values]
+    assert [value.value for value in values] == list(range(1, 31))
+    assert counts[-1] <= counts[1]

@@ -349,6 +349,8 @@ class Packer:
         # torch's and MXNet's reducers share what should be copied, and lose slice offsets.
         if any(reducer.__module__.partition(".")[0] == b.module for b in _registry.in_use()):
             return NotImplemented
+        if cls.__module__ == "multiprocessing.heap":
+            return reducers.rebuild_arena, reducer(obj)
         return reducer(obj)
 
     def _attach(self, descriptor: Descriptor) -> _Attached:

@@ -20,6 +20,7 @@ from gpupool import _registry
 from gpupool._backend import Backend
 from gpupool._compat import primitives
 from gpupool._finalizers import entry_ref
+from gpupool._ipc.descriptors import Descriptor
 from gpupool._serialize import cloudpickle_private, mocks, script, slots
 from gpupool._serialize.functions import reduce_cell
 
@@ -65,6 +66,13 @@ def _reduce_type_alias(alias: Any) -> Any:
 def _reduce_environment(environment: object) -> Any:
     names = [name for name in ("environ", "environb") if getattr(os, name) is environment]
     return (getattr, (os, names[0])) if names else NotImplemented
+
+
+def rebuild_arena(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """The memory behind a `Value` or an `Array`. multiprocessing never closes the file that each task is sent."""
+    arena = rebuild(*arguments)
+    arena._gpupool_file = Descriptor(arena.fd)
+    return arena
 
 
 def _new_lock() -> object:
