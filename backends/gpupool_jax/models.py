@@ -90,7 +90,7 @@ def _prepare_leaf(leaf: Any, device: Any) -> Any:
     elif type(leaf) is functools.partial:
         func, *args = (_prepare_part(part, device) for part in (leaf.func, *leaf.args))
         return functools.partial(func, *args, **{name: _prepare_part(v, device) for name, v in leaf.keywords.items()})
-    elif isinstance(leaf, jax.tree_util.Partial):  # as a pytree, it hides its function
+    elif type(leaf) is jax.tree_util.Partial:  # as a pytree, it hides its function
         func = _prepare_part(_unboxed(leaf.func), device)
         return jax.tree_util.Partial(func, *prepare(leaf.args, device), **prepare(leaf.keywords, device))
     elif type(leaf) is types.MethodType:

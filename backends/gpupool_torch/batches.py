@@ -74,7 +74,8 @@ def prepare_model(func: Any, device: torch.device) -> Any:
     for module in _modules_of(func, {}):
         # A model that is spread over a replica's several GPUs was placed so on purpose.
         places = {tensor.device for tensor in module.parameters()}
-        if len(places) < 2 or any(place.type != "cuda" for place in places):
+        is_spread = len(places) > 1 and all(place.type == "cuda" for place in places)
+        if not is_spread and places != {torch.device("meta")}:  # `functional_call` is given the latter's parameters
             module.to(device)
         module.eval()
     return func

@@ -252,6 +252,9 @@ def test_a_wrapped_torch_model_is_in_inference_mode_too(script):
             for models in looped, (Policy(1.0),), {0: Policy(1.0).act}:
                 service.update(functools.partial(lambda models, batch: models[0](batch), models))
                 assert service(torch.ones(2)).tolist() == [1, 1], models
+            parts = [torch.nn.Linear(2, 1, bias=False, device="meta"), {"weight": torch.ones(1, 2)}]
+            service.update(functools.partial(lambda parts, batch: torch.func.functional_call(*parts, batch), parts))
+            assert service(torch.ones(2)).tolist() == [2]
     """
     script(source)
 
@@ -294,6 +297,11 @@ def test_a_wrapped_equinox_model_is_in_inference_mode_or_draws_a_warning(script)
             for func in *funcs, *partials, jit(partials[2]), jax.jit(jax.vmap(eqx.nn.inference_mode(model))):
                 service.update(func)
                 assert service(numpy.ones(8)).tolist() == [1] * 8, func
+            class Doubling(jax.tree_util.Partial):
+                def __call__(self, batch):
+                    return 2 * super().__call__(batch)
+            service.update(Doubling(abs))
+            assert service(numpy.ones(1)).tolist() == [2]
             print("now", file=sys.stderr, flush=True)
             for func in jax.vmap(model), jax.vmap(model.__call__), jax.jit(model.__call__), jax.jit(jax.vmap(model)):
                 service.update(func)
