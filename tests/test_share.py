@@ -26,19 +26,31 @@ def test_a_shares_code_sees_the_globals_as_of_each_call(script, route):
     """)
 
 
-def test_a_shared_function_outlasts_its_name_and_may_name_a_later_global(script):
+def test_a_shared_function_is_the_scripts_own_and_may_name_a_later_global(script):
     script("""
         import gpupool
-        handles = []
-        for n in range(3):
-            def step(n=n):
-                return n * factor
-            handles.append(gpupool.share(step))
+        def step():
+            return factor
+        handle = gpupool.share(step)
         factor = 2
         with gpupool.Pool(1) as pool:
-            assert pool.apply(lambda: step()) == 4
-            assert pool.map(lambda handle: handle.get()(), handles) == [0, 2, 4]
-        assert [handle.get()() for handle in handles] == [0, 2, 4]
+            assert pool.apply(lambda: handle.get()()) == 2
+            assert pool.apply(lambda: handle.get() is step) and handle.get() is step
+    """)
+
+
+def test_a_workers_share_brings_the_earlier_one_that_it_names(script):
+    script("""
+        import gpupool
+        class Node(int):
+            def base(self):
+                return root.get()
+        def make():
+            global root
+            root = gpupool.share(Node(10))
+            return gpupool.share(Node(20))
+        with gpupool.Pool(1) as maker, gpupool.Pool(1) as user:
+            assert user.apply(lambda handle: handle.get().base(), [maker.apply(make)]) == 10
     """)
 
 

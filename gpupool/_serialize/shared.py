@@ -48,6 +48,9 @@ class _Stored:
         self.lender = lender or (loans.lend(self._on_host.packed) if gpus else None)
         """For a snapshot in GPU memory: the way to ask the process that made it for a copy in host memory."""
 
+    def holds_share(self) -> bool:
+        return any(sent.key and sent.key[0] == SHARED for sent in self.bundle.packed_definitions)
+
     def packed_for(self, receiver_gpus: Collection[str] | None) -> Packed:
         leaves = receiver_gpus is ELSEWHERE or parent_is_elsewhere
         reachable = self.gpus - inventory.hidden if receiver_gpus is None else self.gpus & set(receiver_gpus)
@@ -127,7 +130,6 @@ def _detach(packed: Packed, *, snapshot: bool) -> Packed:
 
 def _store(shared_id: str, obj: object, packer: Packer) -> _Stored:
     exporter = Exporter(packer.serializer)
-    packer.root = obj  # a function's name may stand for another by the time that it is loaded
     pickled = bundles.Pickled(obj, {"shared": obj}, packer.serializer, exporter=exporter, packer=packer)
     definitions = pickled.definitions
     named = packer.needs.union(packer.optional, *(each.needs | each.optional for each in definitions.values()))
@@ -142,9 +144,13 @@ def _store(shared_id: str, obj: object, packer: Packer) -> _Stored:
 
 
 def _holds_earlier_share(key: Key, definitions: Definitions) -> bool:
-    """In ``latest = share(obj)``, where obj's code names `latest`, each snapshot would keep the one before it."""
-    handles = (definitions.get(needed) for needed in definitions[key].needs if needed[0] == SHARED)
-    return key[0] in (GLOBAL, ATTRIBUTE) and any(handle and key in handle.optional for handle in handles)
+    """In ``latest = share(obj)``, where obj's code names `latest`, each snapshot would keep the one before it.
+
+    A worker's globals do not go to its parent with the handle, so there a chain is only cut before its third link.
+    """
+    held = (script.shared.get(needed[1]) for needed in definitions[key].needs if needed[0] == SHARED)
+    earlier = [handle._stored for handle in held if handle and key in handle._stored.keys]
+    return key[0] in (GLOBAL, ATTRIBUTE) and any(not _identity.this.depth or each.holds_share() for each in earlier)
 
 
 def _store_on_host(shared_id: str, obj: object) -> _Stored:
