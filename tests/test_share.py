@@ -1,7 +1,12 @@
 """What is in a `share`'s snapshot, and what is not."""
 
+import gc
+import threading
+
 import pytest
-from helpers import need
+from helpers import comes_true, need
+
+import gpupool
 
 
 @pytest.mark.parametrize("route", ["global", "argument", "nested", "forwarded"])
@@ -149,3 +154,16 @@ def test_a_share_in_a_queue_says_when_its_sender_has_ended(script):
         with pytest.raises(OSError, match="Keep the sender alive"):
             queue.get()
     """)
+
+
+def test_no_thread_is_left_once_nothing_is_lent():
+    def is_lending():
+        return any(thread.name == "gpupool-loans" for thread in threading.enumerate())
+
+    with gpupool.Pool(1) as pool:
+        for value in 1, 2:  # the second needs a new thread
+            handle = gpupool.share([gpupool.Value("i", value)])
+            assert is_lending()
+            assert pool.apply(lambda handle: handle.get()[0].value, (handle,)) == value
+            del handle
+            assert comes_true(lambda: pool.apply(gc.collect) >= 0 and not is_lending(), 10)

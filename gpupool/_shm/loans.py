@@ -18,6 +18,9 @@ from gpupool._ipc import descriptors
 from gpupool._ipc.channel import FIRST_OWN_KIND, Channel, socket_pair
 from gpupool._ipc.descriptors import Descriptor
 
+_IDLE_SECONDS = 1.0
+"""How long the thread waits for another loan, as starting one takes longer than copying a large tensor."""
+
 _lent: dict[int, tuple[socket.socket, Any]] = {}
 _parents: list[object] = []
 _watcher: select.epoll | None = None
@@ -27,10 +30,11 @@ _freeing = threading.Lock()
 
 def lend(obj: object) -> Descriptor:
     """Keep `obj` until the returned token has been closed in every process."""
-    watcher = _running_watcher()
-    ours, token = socket_pair(socket.SOCK_SEQPACKET)
-    _lent[ours.fileno()] = ours, obj
-    watcher.register(ours, select.EPOLLIN)
+    with _starting:
+        watcher = _running_watcher()
+        ours, token = socket_pair(socket.SOCK_SEQPACKET)
+        _lent[ours.fileno()] = ours, obj
+        watcher.register(ours, select.EPOLLIN)
     return Descriptor(token.detach())
 
 
@@ -52,20 +56,27 @@ def _answer(function: Any, fd: int) -> None:
 
 
 def _running_watcher() -> select.epoll:
-    """One thread serves every loan, as starting one takes longer than copying a large tensor."""
+    """One thread serves every loan. The caller holds `_starting`, so the thread cannot end meanwhile."""
     global _watcher
-    with _starting:
-        if _watcher is None:
-            watcher = select.epoll()
-            threading.Thread(target=_watch, args=(watcher,), name="gpupool-loans", daemon=True).start()
-            _watcher = watcher
-        return _watcher
+    if _watcher is None:
+        watcher = select.epoll()
+        threading.Thread(target=_watch, args=(watcher,), name="gpupool-loans", daemon=True).start()
+        _watcher = watcher
+    return _watcher
 
 
 def _watch(watcher: select.epoll) -> None:
+    global _watcher
     while True:
-        for fd, _ in watcher.poll():
+        events = watcher.poll(None if _lent else _IDLE_SECONDS)
+        for fd, _ in events:
             _attend(watcher, fd)
+        if not events:
+            with _starting:
+                if not _lent:
+                    _watcher = None
+                    watcher.close()
+                    return
 
 
 def _attend(watcher: select.epoll, fd: int) -> None:
