@@ -252,7 +252,8 @@ def test_a_wrapped_torch_model_is_in_inference_mode_too(script):
             for models in looped, (Policy(1.0),), {0: Policy(1.0).act}:
                 service.update(functools.partial(lambda models, batch: models[0](batch), models))
                 assert service(torch.ones(2)).tolist() == [1, 1], models
-            parts = [torch.nn.Linear(2, 1, bias=False, device="meta"), {"weight": torch.ones(1, 2)}]
+            weight = torch.ones(1, 2, device="cuda" if gpupool.devices() else "cpu")
+            parts = [torch.nn.Linear(2, 1, bias=False, device="meta"), {"weight": weight}]
             service.update(functools.partial(lambda parts, batch: torch.func.functional_call(*parts, batch), parts))
             assert service(torch.ones(2)).tolist() == [2]
     """
