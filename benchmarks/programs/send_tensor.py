@@ -1,6 +1,6 @@
-"""Send one tensor, and ResNet-50's state dict, to one worker in several ways, and print the median time of each.
+"""Send one CUDA tensor, and ResNet-50's state dict, to one worker in several ways, and print the median time of each.
 
-Usage: send_tensor.py MEBIBYTES cpu|cuda
+Usage: send_tensor.py MEBIBYTES
 """
 
 import json
@@ -13,6 +13,7 @@ import traceback
 import torch
 import torch.multiprocessing
 import torchvision
+from bare_share import bare_loop
 
 import gpupool
 
@@ -40,12 +41,14 @@ def median_time(work, expected, calls):
     return statistics.median(samples[1:])
 
 
-def main(mebibytes, device):
+def main(mebibytes):
     gpupool.start(backend="torch")
-    with torch.multiprocessing.get_context("spawn").Pool(1) as peer, gpupool.Pool(1, backend="torch") as pool:
-        tensor = torch.rand(mebibytes << 18, device=device)
+    spawn = torch.multiprocessing.get_context("spawn")
+    with spawn.Pool(1) as peer, gpupool.Pool(1, backend="torch") as pool, bare_loop(read) as bare_share:
+        tensor = torch.rand(mebibytes << 18, device="cuda")
+        few = tensor[-4:].cpu()
         host, target = torch.zeros_like(tensor, device="cpu"), torch.zeros_like(tensor)
-        kept, state = [], torchvision.models.resnet50().to(device).state_dict()
+        kept, state = [], torchvision.models.resnet50().cuda().state_dict()
         state["fc.bias"][-1] = tensor[-1]
 
         def send_kept_handle():
@@ -60,16 +63,18 @@ def main(mebibytes, device):
             "ipc": (lambda: peer.apply(read, [tensor]), 21),
             "clone": (lambda: peer.apply(read, [tensor.clone()]), 21),
             "share": (lambda: pool.apply(read_shared, [gpupool.share(tensor)]), 21),
+            "bare share": (lambda: bare_share(tensor), 21),
+            "few": (lambda: pool.apply(read_shared, [gpupool.share(few)]), 21),
             "handle": (send_kept_handle, 21),
             "state ipc": (lambda: peer.apply(read, [state]), 9),
             "state share": (lambda: pool.apply(read_shared, [gpupool.share(state)]), 9),
         }
         turns = {}
-        quick, states = ["ipc", "clone", "share", "handle"] * 9, ["state ipc", "state share"] * 3  # these take turns
-        for name in "copy", "pickle", "bare", *quick, *states:
+        quick, states = ["ipc", "clone", "share", "bare share", "few", "handle"], ["state ipc", "state share"]
+        for name in "copy", "pickle", "bare", *quick * 9, *states * 3:  # these take turns
             work, calls = ways[name]
             try:
-                seconds = median_time(work, read(tensor), calls)
+                seconds = median_time(work, read(few if name == "few" else tensor), calls)
                 turns.setdefault(name, []).append(seconds)
             except Exception:  # the other ways are still worth having
                 traceback.print_exc()
@@ -78,4 +83,4 @@ def main(mebibytes, device):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]))
