@@ -44,14 +44,17 @@ class Snapshot:
         storage = whole.untyped_storage()
         if whole.untyped_storage() is not storage:
             raise RuntimeError("this torch forgets a storage's attributes, so a receiver could not keep its loan")
-        link = ipc.link_snapshot(storage, self._gpu)  # before the copy, as making a handle waits for the GPU
         with private.without_overrides():
             pieces, gaps = [], {size: whole.new_empty(size) for size in {size for size, _ in sources} if size}
             for padding, dense in sources:
                 if padding:
                     pieces.append(gaps[padding])
                 pieces.append(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
-            torch.cat(pieces, out=whole)  # a few kernels, where a copy for each would take longer to launch than to run
+            if len(pieces) == 1:
+                whole.copy_(pieces[0])
+            else:  # a few kernels, where a copy for each would take longer to launch than to run
+                torch.cat(pieces, out=whole)
+        link = ipc.link_snapshot(storage, self._gpu)  # while the copy runs
         self._lent.append(storage)
         fields = pickle.dumps(tuple(link))
         torch.cuda.synchronize(self._device)
