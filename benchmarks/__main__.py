@@ -35,6 +35,11 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite called {', '.join(unknown)}: choose from {', '.join(SUITES)}")
+    if arguments.json:
+        try:
+            pathlib.Path(arguments.json).open("a").close()
+        except OSError as error:
+            parser.error(f"--json cannot write {arguments.json}: {error.strerror}")
     if len(arguments.suites) == 1:
         run_suite(arguments.suites[0], arguments.quick, arguments.json)
         return 0

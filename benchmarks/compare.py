@@ -18,6 +18,10 @@ from benchmarks.harness import medians
 ROOT = pathlib.Path(__file__).parent.parent
 
 
+class WorkloadFailed(Exception):
+    pass
+
+
 @contextlib.contextmanager
 def timer(tree: str | pathlib.Path) -> Iterator[Callable[[str], float]]:
     """A process that runs our workloads on the gpupool in `tree`."""
@@ -27,7 +31,9 @@ def timer(tree: str | pathlib.Path) -> Iterator[Callable[[str], float]]:
 
         def seconds(title: str) -> float:
             print(title, file=child.stdin, flush=True)
-            return float(child.stdout.readline())
+            if not (answer := child.stdout.readline()):
+                raise WorkloadFailed
+            return float(answer)
 
         yield seconds
 
@@ -42,22 +48,33 @@ def main() -> int:
     arguments = parser.parse_args()
     if not (titles := [title for title in workloads.WORKLOADS if arguments.k in title]):
         parser.error(f"-k matches none of: {'; '.join(workloads.WORKLOADS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    slower = []
     with contextlib.ExitStack() as stack:
         tree = os.path.abspath(arguments.other)
         if not os.path.isdir(f"{tree}/gpupool"):
             tree = stack.enter_context(tempfile.TemporaryDirectory())
-            archive = subprocess.check_output(["git", "archive", arguments.other], cwd=ROOT)
-            subprocess.run(["tar", "-xC", tree], input=archive, check=True)
+            archive = subprocess.run(["git", "archive", arguments.other], cwd=ROOT, stdout=subprocess.PIPE)
+            if archive.returncode:
+                parser.error(f"{arguments.other} is neither a commit nor a folder that holds a checkout of gpupool")
+            subprocess.run(["tar", "-xC", tree], input=archive.stdout, check=True)
+            if not os.path.isdir(f"{tree}/gpupool"):  # or the installed one would be timed
+                parser.error(f"{arguments.other} has no gpupool package")
         timers = {"here": stack.enter_context(timer(ROOT)), "there": stack.enter_context(timer(tree))}
-        worst = 0.0
         print(f"{'':40}{'here':>10}{arguments.other[-10:]:>12}   ratio")
         for title in titles:
-            here, there = medians(
-                {k: functools.partial(t, title) for k, t in timers.items()}, arguments.rounds
-            ).values()
-            worst = max(worst, here / there)
+            turns = {name: functools.partial(seconds, title) for name, seconds in timers.items()}
+            try:
+                here, there = medians(turns, arguments.rounds).values()
+            except WorkloadFailed:
+                parser.error(f"{title!r} failed, as the traceback above shows. Choose other workloads with -k.")
+            if here / there > arguments.limit:
+                slower.append(title)
             print(f"{title:40}{here * 1e3:7.1f} ms{there * 1e3:9.1f} ms{here / there:8.2f}", flush=True)
-    return int(worst > arguments.limit)
+    if slower:
+        print(f"Over the limit of {arguments.limit:g}: {'; '.join(slower)}")
+    return int(bool(slower))
 
 
 if __name__ == "__main__":
