@@ -306,10 +306,11 @@ def test_a_replacement_imports_with_the_parents_present_variables(with_package):
     """)
 
 
-def test_one_hint_names_preload_when_replacements_spend_seconds_importing(script, tmp_path):
+@pytest.mark.parametrize("last", ["", "import wave"])
+def test_one_hint_names_preload_when_replacements_spend_seconds_importing(script, tmp_path, last):
     # The module moves the clock on, so that the test need not spend the seconds.
     (tmp_path / "heavy.py").write_text(
-        "import time, colorsys\nreal = time.thread_time\ntime.thread_time = lambda: real() + 5\nimport wave\n"
+        f"import time, colorsys\nreal = time.thread_time\ntime.thread_time = lambda: real() + 5\n{last}"
     )
     source = """
         import sys, gpupool

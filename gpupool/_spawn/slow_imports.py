@@ -18,7 +18,6 @@ import random
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
-from types import FrameType
 
 from gpupool._compat.interpreter import present_environment
 from gpupool._ipc.channel import Channel, Kind
@@ -47,17 +46,6 @@ def _environment() -> dict[str, str]:
     for name in _SET_BY_IMPORTS:
         environment.pop(name, None)
     return environment
-
-
-def _outermost_import() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    found = None
-    while frame:
-        name = frame.f_globals.get("__name__")
-        if frame.f_code.co_name == "<module>" and isinstance(name, str) and name not in ("__main__", "__mp_main__"):
-            found = name
-        frame = frame.f_back
-    return found
 
 
 class VettedImportWatch:
@@ -95,24 +83,31 @@ def keep_random_state() -> None:
 
 
 class SlowImportWatch:
-    """A finder that finds nothing. It times a replacement's imports, and gives one hint if a package is slow."""
+    """It times a replacement's outermost imports, and gives one hint if a package is slow."""
 
     def __init__(self, channel: Channel, preload: Collection[str]) -> None:
         self._channel, self._preload = channel, preload
         self._seconds: collections.defaultdict[str, float] = collections.defaultdict(float)
-        self._last: tuple[str | None, float] = None, 0.0
-        self._has_hinted = False
+        self._is_importing = self._has_hinted = False
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if self._has_hinted:
-            return
-        (before, then), (module, now) = self._last, (_outermost_import(), time.thread_time())
-        self._last = module, now
-        if module is None or module != before or module in self._preload:
+    def install(self) -> None:
+        import_hook.watch(self, self._timing)
+
+    def __contains__(self, module: object) -> bool:
+        return not (self._is_importing or self._has_hinted or _package(str(module)) in sys.stdlib_module_names)
+
+    @contextlib.contextmanager
+    def _timing(self, module: str) -> Iterator[None]:
+        began, self._is_importing = time.thread_time(), True
+        try:
+            yield
+        finally:
+            self._is_importing = False
+        if module in self._preload:
             return
         package = _package(module)
-        self._seconds[package] += now - then
-        if self._seconds[package] >= _SLOW_SECONDS and not self._channel.closed:
+        self._seconds[package] += time.thread_time() - began
+        if self._seconds[package] >= _SLOW_SECONDS and not (self._has_hinted or self._channel.closed):
             self._has_hinted = True
             hint = f"each replaced worker spends seconds importing {package}. preload=[{module!r}] imports it once."
             self._channel.send(Kind.NOTICE, hint)
