@@ -125,7 +125,25 @@ def test_imap_holds_few_large_items_at_a_time(pool):
     assert len(made) < 40
 
 
-@pytest.mark.parametrize("make", [lambda n: {f"{n:200000}": n}, lambda n: [f"{n:1000}" for _ in range(60)]])
+LARGE_THINGS = {
+    "key": lambda n: {f"{n:200000}": n},
+    "strings": lambda n: [f"{n:1000}" for _ in range(60)],
+    "integer": lambda n: n + (1 << 500_000),
+    "integer in a tuple": lambda n: (n, 1 << 3_000_000),
+    "every other integer": lambda n: n % 2 << 1_000_000,
+}
+
+
+@pytest.mark.parametrize("make", LARGE_THINGS.values(), ids=LARGE_THINGS)
+def test_imap_reads_few_large_items_even_in_small_containers(pool, monkeypatch, make):
+    monkeypatch.setattr("gpupool._pool.maps._BYTES_AHEAD", 4 * MIB)
+    read = []
+    results = pool.imap(bool, (read.append(n) or make(n) for n in range(10_000)))
+    assert [next(results) for _ in range(20)] == [bool(make(n)) for n in range(20)]
+    assert not comes_true(lambda: len(read) > 1000, 0.5)
+
+
+@pytest.mark.parametrize("make", LARGE_THINGS.values(), ids=LARGE_THINGS)
 def test_imap_holds_few_large_results_even_in_small_containers(pool, monkeypatch, make):
     monkeypatch.setattr("gpupool._pool.maps._BYTES_AHEAD", 4 * MIB)
     started = gpupool.RawValue("i")

@@ -129,11 +129,19 @@ class _Slot:
         self._events.append((Event.READY, self.source.where(slot)["pid"]))
 
     def on_results(
-        self, slot: int, first: int, outcomes: list[Any], final: bool, seconds: float, gpu_fault: int, all_inline: bool
+        self,
+        slot: int,
+        first: int,
+        outcomes: list[Any],
+        final: bool,
+        seconds: float,
+        gpu_fault: int,
+        all_inline: bool,
+        inline_bytes: int,
     ) -> None:
         self._batches -= final
         outcomes = outcomes if all_inline else all_portable(outcomes)
-        self._events.append((Event.RESULTS, first, outcomes, final, seconds, gpu_fault, all_inline))
+        self._events.append((Event.RESULTS, first, outcomes, final, seconds, gpu_fault, all_inline, inline_bytes))
 
     def on_inspected(self, slot: int, claimed: int) -> None:
         self._events.append((Event.INSPECTED, self._inspection, claimed))

@@ -39,6 +39,7 @@ class Adapter:
         self._cause: Error | None = None
         """During an event that may fail tasks or stop the pool, the reason."""
         self._timed_out = self._all_inline = False
+        self._inline_size = 0
 
     def answer_when_ready(self, question: Question[None]) -> None:
         if self.scheduler.all_ready:
@@ -59,10 +60,18 @@ class Adapter:
             self._awaiting_ready.pop()()
 
     def on_results(
-        self, slot: int, first: int, outcomes: list[Any], final: bool, seconds: float, gpu_fault: int, all_inline: bool
+        self,
+        slot: int,
+        first: int,
+        outcomes: list[Any],
+        final: bool,
+        seconds: float,
+        gpu_fault: int,
+        all_inline: bool,
+        inline_bytes: int,
     ) -> None:
         now = self.last_result = time.monotonic()
-        self._all_inline = all_inline
+        self._all_inline, self._inline_size = all_inline, inline_bytes // (len(outcomes) or 1)
         self.scheduler.results(slot, first, outcomes, now, final=final, seconds=seconds, gpu_fault=gpu_fault)
 
     def on_inspected(self, slot: int, claimed: int) -> None:
@@ -133,7 +142,7 @@ class Adapter:
         call, failed, size = job.call, False, 0
         if not self._all_inline:
             failed, size = outcomes.decode(results, call, start, lambda: self._source.where(slot), self._passes_exits)
-        self.calls.settle(call, start, results, failed, size)
+        self.calls.settle(call, start, results, failed, max(size, self._inline_size * len(results)))
 
     def fail(self, slot: int, job: Any, index: int) -> None:
         call, error = job.call, copy.copy(self._cause)

@@ -68,7 +68,7 @@ class LentWorker:
         messages = None if self.worker.is_backlogged else self.worker.child.channel.read(block=True)
         outcomes = None
         if messages and len(messages) == 1 and messages[0][0] == RESULTS:
-            _, outcomes, _, _, gpu_fault, _ = messages[0][1]
+            _, outcomes, _, _, gpu_fault, _, _ = messages[0][1]
             outcomes = None if gpu_fault else outcomes
         if outcomes:
             self.next_number += 1

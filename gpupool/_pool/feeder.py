@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import marshal
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpupool._interrupts import reraise_interrupt
 from gpupool._pool import flat
 from gpupool._pool.driver import Driver
-from gpupool._pool.inline import COPIERS, SCALARS
+from gpupool._pool.inline import COPIERS, SCALARS, copy_of
 from gpupool._pool.maps import MapCall
 from gpupool._pool.protocol import Style
 from gpupool._serialize import culprit
@@ -17,6 +18,7 @@ from gpupool._serialize.exporter import Exporter
 from gpupool._serialize.payload import Packed, Storage, weight
 
 _SMALL_ITEM = 256
+_MEASURED_EVERY = 13  # measuring each inline item would slow a generator of dicts by a sixth
 
 
 class Feeder:
@@ -81,7 +83,8 @@ class Feeder:
             self._add(values)
             return
         try:
-            together = self._copiers.pack(values)
+            if not (together := self._copiers.pack(values)):
+                self._measure(values[0])
         except Exception as error:  # the item that is to blame fails by itself below
             reraise_interrupt(error)
             together = None
@@ -111,6 +114,8 @@ class Feeder:
             if self._iterator is None:
                 self._iterator = iter(self._source)
             for value in self._iterator:
+                if not call.fed % _MEASURED_EVERY and self._measure(value):
+                    room = min(room, call.room())
                 if type(value) in SCALARS:
                     self._add([value])
                     room -= 1
@@ -125,6 +130,13 @@ class Feeder:
         except BaseException as error:
             self._input_error = error
         return False
+
+    def _measure(self, value: object) -> bool:
+        """Note the size of a large inline value, and say so. Any other is measured as it is packed."""
+        inline: Any = value if type(value) is int else copy_of(value)
+        if is_large := (size := len(marshal.dumps(inline, 2))) > _SMALL_ITEM:
+            self._call.note_item_size(size)
+        return is_large
 
     def _item(self, value: Any) -> Any:
         kind, call = type(value), self._call

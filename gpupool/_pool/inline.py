@@ -16,8 +16,8 @@ _SHORT_TEXT = 1024
 _WIDE = 64
 
 
-# Each of these gives the inline form of a value, or None. What passes is so small that a limit on the count of results
-# limits their memory.
+# Each of these gives the inline form of a value, or None. Testing each integer's size would slow every task, so
+# whoever must limit memory marshals what has passed.
 
 
 def _text(value: str) -> str | None:

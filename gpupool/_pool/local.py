@@ -59,7 +59,7 @@ class LocalWorkers:
     def _read_journal(self, worker: Worker, claimed: int) -> None:
         first, outcomes = worker.page.journal(claimed) if worker.page else (0, [])
         if outcomes:
-            self._events.on_results(worker.index, first, outcomes, False, 0.0, 0, False)
+            self._events.on_results(worker.index, first, outcomes, False, 0.0, 0, False, 0)
 
     # What the group reports (see `group.Owner`)
 

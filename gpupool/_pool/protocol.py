@@ -69,3 +69,5 @@ class Report(NamedTuple):
     seconds: float
     gpu_fault: int
     all_inline: bool
+    inline_bytes: int
+    """About how much the journaled outcomes weigh, since an integer of any size is inline."""

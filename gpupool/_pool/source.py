@@ -22,7 +22,15 @@ class Events(Protocol):
     def on_ready(self, slot: int) -> None: ...
 
     def on_results(
-        self, slot: int, first: int, outcomes: list[Any], final: bool, seconds: float, gpu_fault: int, all_inline: bool
+        self,
+        slot: int,
+        first: int,
+        outcomes: list[Any],
+        final: bool,
+        seconds: float,
+        gpu_fault: int,
+        all_inline: bool,
+        inline_bytes: int,
     ) -> None:
         """The arguments after `slot` are those of `protocol.Report`. Outcomes from the journal may be repeats."""
 

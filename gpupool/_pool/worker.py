@@ -13,7 +13,7 @@ from typing import Any
 from gpupool._ordering import fence
 from gpupool._pool.flat import Copiers
 from gpupool._pool.inline import SCALARS, no_copy
-from gpupool._pool.protocol import RESULTS, SKIP, WORK, Style
+from gpupool._pool.protocol import PACKED, RESULTS, SKIP, WORK, Style
 from gpupool._serialize import failures
 from gpupool._serialize.definitions import PackedDefinition
 from gpupool._serialize.payload import Packed, Payload, unpack
@@ -295,7 +295,10 @@ class _TaskRunner(Handler):
     ) -> int:
         """Send the outcomes from task `first` on (see `protocol.Report`), and return the next task's number."""
         all_inline = self._all_inline and not self._copiers.flat
-        self.send(RESULTS, (first, outcomes, final, seconds, self.gpu_fault, all_inline))
+        size = self.page.tell() - JOURNAL
+        if outcomes and type(outcomes[-1]) not in PACKED:  # the last may not have gone in the journal
+            size += len(marshal.dumps(outcomes[-1], _MARSHAL_VERSION))
+        self.send(RESULTS, (first, outcomes, final, seconds, self.gpu_fault, all_inline, size))
         self._all_inline = True
         first += len(outcomes)
         outcomes.clear()
