@@ -107,6 +107,43 @@ def test_a_share_does_not_keep_the_one_that_it_replaces(script, name):
     """)
 
 
+def test_a_fork_during_another_threads_get_loads_its_own(script):
+    script("""
+        import os, signal, threading, gpupool
+        class Slow:
+            def __reduce__(self):
+                return load, ()
+        def load():
+            if threading.current_thread().name == "loader":
+                threading.current_thread().meeting.wait()
+                threading.current_thread().meeting.wait()
+            return 7
+        handle = gpupool.share(Slow())
+        thread = threading.Thread(target=handle.get, name="loader")
+        thread.meeting = threading.Barrier(2)
+        thread.start()
+        thread.meeting.wait()
+        if not (pid := os.fork()):
+            signal.alarm(10)
+            os._exit(handle.get())
+        thread.meeting.wait()
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+    """)
+
+
+def test_a_lock_whose_maker_has_ended_is_explained(script):
+    script("""
+        import gpupool, pytest
+        pool = gpupool.Pool(1)
+        handles = pool.apply(lambda: [gpupool.share(gpupool.Value("i", 7)), gpupool.share(gpupool.Lock())])
+        pool.close()
+        pool.join()
+        for handle in handles:
+            with pytest.raises(FileNotFoundError, match="Make it in the parent"):
+                handle.get()
+    """)
+
+
 def test_a_share_keeps_its_locks_and_values_for_as_long_as_any_process_has_it(script):
     script("""
         import gpupool

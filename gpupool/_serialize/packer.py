@@ -340,6 +340,8 @@ class Packer:
             if self.kind == "snapshot" and (token := self._loan(obj)) not in self._fds:
                 self._attach(token)
         reducer = primitives.reducers.get(cls)
+        if reducer is None and is_lock:
+            return primitives.reduce_lock(obj)
         if reducer is None or cls is functools.partial:
             reduction = reducers.reduce_instance(obj)
             # What a definition's packer leaves alone depends on where the object is found, too.

@@ -30,6 +30,13 @@ parent_is_elsewhere = False
 """True in a cluster's worker, where any handle may be part of a result."""
 
 
+class _Locks(dict[int, Any]):
+    """One for each process, since a fork may copy a lock that another thread holds."""
+
+    def own(self) -> Any:
+        return self.setdefault(os.getpid(), threading.Lock())
+
+
 class _Stored:
     """The snapshot itself. It does not refer to its handle, so dropping the handle frees it at once."""
 
@@ -96,10 +103,10 @@ class _HostCopy:
     def __init__(self, shared_id: str, bundle: Bundle, lender: Descriptor | None) -> None:
         self._shared_id, self._bundle, self._lender = shared_id, bundle, lender
         self._stored: _Stored | None = None
-        self._lock = threading.Lock()
+        self._locks = _Locks()
 
     def stored(self) -> _Stored:
-        with self._lock:
+        with self._locks.own():
             if self._stored is None:
                 obj = _open(self._bundle, self._lender)
                 copy = _store_on_host(self._shared_id, obj)
@@ -185,7 +192,7 @@ class Shared(Generic[T]):
         self._gpupool_shared_id = stored.shared_id
         self._stored = stored
         self._value: Any = MISSING
-        self._lock = threading.Lock()
+        self._locks = _Locks()
         self._definition = Definition(
             (SHARED, stored.shared_id, ""),
             stored.shared_id.encode(),
@@ -199,7 +206,7 @@ class Shared(Generic[T]):
 
     def get(self) -> T:
         """Return the object, for reading. Its arrays are views of the one stored copy."""
-        with self._lock:
+        with self._locks.own():
             if self._value is MISSING:
                 self._value = _open(self._stored.bundle, self._stored.lender)
         return cast(T, self._value)
