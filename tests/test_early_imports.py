@@ -322,6 +322,15 @@ def test_one_hint_names_preload_when_replacements_spend_seconds_importing(script
     assert script(source, 1).stderr == script(source, 3, "heavy").stderr == ""
 
 
+def test_timing_a_replacements_imports_does_not_show_in_their_specs(script):
+    script("""
+        import importlib.machinery, importlib.util, gpupool
+        with gpupool.Pool(1, maxtasksperchild=1) as pool:
+            specs = pool.map(importlib.util.find_spec, ["pluggy", "iniconfig", "psutil"], 1)
+        assert [type(spec.loader) for spec in specs] == [importlib.machinery.SourceFileLoader] * 3
+    """)
+
+
 def test_a_dropped_process_closes_its_descriptors_and_runs_no_python_code(script):
     source = """
         import gc, os, sys, gpupool

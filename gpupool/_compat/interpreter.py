@@ -1,13 +1,15 @@
-"""Starting another Python like this one, and ending this one. The standard library keeps a part of each private."""
+"""Starting another Python like this one, following its imports, and ending it. A part of each is private."""
 
 from __future__ import annotations
 
+import importlib._bootstrap
 import multiprocessing.spawn
 import os
 import resource
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 
 _LONGEST_STRING = (1 << 17) - 1  # the kernel's limit on one argument or variable
@@ -70,3 +72,13 @@ def _size(text: str) -> int:
 def before_threads_are_joined(function: Callable[[], object]) -> None:
     """Call it at exit, when the standard executors finish their work. `atexit` comes after that."""
     threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def after_import(module: str, action: Callable[[], object]) -> None:
+    """For a finder: call `action` when the import of `module` ends, or never if this is only a search or a reload.
+
+    The module's lock is freed then. Wrapping its loader instead would show in specs, warnings and tracebacks.
+    """
+    reference = importlib._bootstrap._module_locks.get(module)  # type: ignore[attr-defined]
+    if reference and (lock := reference()):
+        weakref.finalize(lock, action).atexit = False

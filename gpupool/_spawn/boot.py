@@ -101,7 +101,7 @@ def _start_frameworks(setup: Setup, runtime: Runtime) -> None:
     if setup.reports_imports:
         sys.meta_path.insert(0, slow_imports.VettedImportWatch(runtime.channel))
     if setup.times_imports:
-        slow_imports.SlowImportWatch(runtime.channel, setup.plan.preload).install()
+        sys.meta_path.insert(0, slow_imports.SlowImportWatch(runtime.channel, setup.plan.preload))
     backends, named, settings, hooks, script_state = setup.plugins.open()
     _registry.adopt([*backends, named] if named else backends)
     _identity.this = dataclasses.replace(setup.identity, backend=named)

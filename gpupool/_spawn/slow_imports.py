@@ -16,10 +16,12 @@ import os
 import pickle
 import random
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
+from types import FrameType
 
-from gpupool._compat.interpreter import present_environment
+from gpupool._compat.interpreter import after_import, present_environment
 from gpupool._ipc.channel import Channel, Kind
 from gpupool._options import WorkerOptions
 from gpupool._script import import_hook
@@ -46,6 +48,16 @@ def _environment() -> dict[str, str]:
     for name in _SET_BY_IMPORTS:
         environment.pop(name, None)
     return environment
+
+
+def _is_inside_import() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and isinstance(name, str) and name not in ("__main__", "__mp_main__"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class VettedImportWatch:
@@ -83,27 +95,19 @@ def keep_random_state() -> None:
 
 
 class SlowImportWatch:
-    """It times a replacement's outermost imports, and gives one hint if a package is slow."""
+    """A finder that finds nothing. It times a replacement's imports, and gives one hint if a package is slow."""
 
     def __init__(self, channel: Channel, preload: Collection[str]) -> None:
         self._channel, self._preload = channel, preload
         self._seconds: collections.defaultdict[str, float] = collections.defaultdict(float)
-        self._is_importing = self._has_hinted = False
+        self._has_hinted = False
 
-    def install(self) -> None:
-        import_hook.watch(self, self._timing)
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if not (self._has_hinted or name in self._preload or _is_inside_import()):
+            after_import(name, functools.partial(self._count, name, threading.get_ident(), time.thread_time()))
 
-    def __contains__(self, module: object) -> bool:
-        return not (self._is_importing or self._has_hinted or _package(str(module)) in sys.stdlib_module_names)
-
-    @contextlib.contextmanager
-    def _timing(self, module: str) -> Iterator[None]:
-        began, self._is_importing = time.thread_time(), True
-        try:
-            yield
-        finally:
-            self._is_importing = False
-        if module in self._preload:
+    def _count(self, module: str, thread: int, began: float) -> None:
+        if thread != threading.get_ident():  # another had waited for this import, and has its own clock
             return
         package = _package(module)
         self._seconds[package] += time.thread_time() - began
