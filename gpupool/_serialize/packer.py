@@ -340,7 +340,7 @@ class Packer:
             if self.kind == "snapshot" and (token := self._loan(obj)) not in self._fds:
                 self._attach(token)
         reducer = primitives.reducers.get(cls)
-        if reducer is None and is_lock:
+        if is_lock and reducer is None and cls not in copyreg.dispatch_table:
             return primitives.reduce_lock(obj)
         if reducer is None or cls is functools.partial:
             reduction = reducers.reduce_instance(obj)
