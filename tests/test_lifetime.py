@@ -195,6 +195,43 @@ def test_ending_a_pool_ends_what_its_workers_started_and_nothing_else(ending):
         bystander.kill()
 
 
+@pytest.mark.parametrize("place", ["task", "initializer"])
+def test_what_finished_tasks_put_in_a_queue_outlives_the_pool(script, place):
+    source = """
+        import sys, time, gpupool
+
+        class Slow(int):
+            def __reduce__(self):
+                time.sleep(0.02)
+                return int, (int(self),)
+
+        def put(n):
+            queue.put(Slow(n))
+
+        queue = gpupool.Queue()
+        if sys.argv[1] == "task":
+            with gpupool.Pool(2) as pool:
+                pool.map(put, [7, 7])
+        else:
+            with gpupool.Pool(2, put, [7]) as pool:
+                pool.wait_ready()
+        queue.put(8)  # it needs the lock that the workers wrote under
+        assert [queue.get(timeout=10) for _ in range(3)] == [7, 7, 8]
+    """
+    script(source, place)
+
+
+def test_a_full_queue_does_not_keep_a_pool_from_ending(script):
+    script("""
+        import os, gpupool
+        queue = gpupool.Queue()
+        with gpupool.Pool(1) as pool:
+            pool.apply(lambda: queue.put("x" * 10**6))
+            [worker] = pool.broadcast(os.getpid)
+        assert not os.path.exists(f"/proc/{worker}/fd/0")
+    """)
+
+
 def test_a_result_keeps_its_pool_alive():
     result = gpupool.Pool(1).apply_async(lambda: time.sleep(0.1) or 5)
     results = gpupool.Pool(1).imap(abs, [-1])

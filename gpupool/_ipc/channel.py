@@ -39,6 +39,7 @@ class Kind(enum.IntEnum):
     NOTICE = 6
     STOP = 7
     IMPORTING = 8
+    FLUSH_QUEUES = 9
 
 
 FIRST_OWN_KIND = 32

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool import _identity
+from gpupool._compat import feeders
 from gpupool._errors import add_note
 from gpupool._ipc.channel import FIRST_OWN_KIND, Kind
 from gpupool._ipc.descriptors import Descriptor
@@ -24,7 +25,7 @@ from gpupool._serialize.payload import Payload
 from gpupool._shm import leases, segments
 from gpupool._spawn.runtime import Runtime
 from gpupool._workers import hints, progress_page
-from gpupool._workers.progress_page import CLOSING, DEADLINE, EVERY_TASK, JOURNAL, REVOKED
+from gpupool._workers.progress_page import CLOSING, DEADLINE, EVERY_TASK, FEEDS_QUEUE, JOURNAL, REVOKED
 
 LOAD_SECONDS = 60.0
 """Importing modules and loading a model are start-up, which a timeout does not count, up to this long."""
@@ -107,6 +108,7 @@ class Handler:
             self.runtime.report_start_failure(error)
             return False
         self.exit_if_forked()
+        self.words[FEEDS_QUEUE] = bool(feeders.running())
         self.runtime.report_ready((self._page_file, Descriptor(os.dup(self.epoll.fileno())), message))
         self._page_file.close()
         return True
@@ -139,6 +141,10 @@ class Handler:
                 self.handle(kind, message)
             elif kind == Kind.LOG_LEVELS:
                 self.runtime.logs.apply(message)
+            elif kind == Kind.FLUSH_QUEUES:
+                while not feeders.are_idle():  # if a queue is full, we are killed soon enough
+                    time.sleep(0.0005)
+                self.words[FEEDS_QUEUE] = 0
             elif kind == Kind.STOP:
                 self._is_serving = False
 
@@ -199,6 +205,8 @@ class Handler:
         if self.gpu_fault:
             self.recover()
         self.flush_output()
+        if threading.active_count() > 1 and not self.words[FEEDS_QUEUE] and feeders.running():
+            self.words[FEEDS_QUEUE] = 1
         if not self._channel.send(kind, message, block=False):
             self._flush()
 

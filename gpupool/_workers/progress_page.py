@@ -7,6 +7,7 @@ Each word has one writer, so there is no lock for a dead worker to hold.
 - The parent writes REVOKED, and reads CLAIMED no sooner than a millisecond later. A worker that missed the
   revocation had made its claim before then, so a task beyond CLAIMED will never start there.
 - The worker writes DEADLINE, which its forkserver reads (see `watchdog`), and CLOSING once it has left its loop.
+- The worker sets FEEDS_QUEUE once it has put something in a queue, and clears it when asked to flush that.
 - The rest is the *journal*: the results that the worker has not sent yet, from task JOURNAL_FIRST on. The parent
   reads it only when the worker is dead or its tasks are revoked, so nothing that it reads is being overwritten.
   The worker fences after writing to it, and the parent after reading CLAIMED.
@@ -28,7 +29,8 @@ from gpupool._ordering import fence
 from gpupool._shm import segments
 from gpupool._spawn.watchdog import DEADLINE as DEADLINE
 
-CLAIMED, JOURNAL_FIRST, CLOSING, REVOKED = 0, 2, 3, 16  # the parent's word has a cache line of its own
+CLAIMED, JOURNAL_FIRST, CLOSING, FEEDS_QUEUE = 0, 2, 3, 4
+REVOKED = 16  # the parent's word has a cache line of its own
 EVERY_TASK = 1 << 62
 """As REVOKED, it stops all tasks. As JOURNAL_FIRST, it says that there is no journal."""
 JOURNAL = 256
