@@ -320,6 +320,9 @@ def test_one_hint_names_preload_when_replacements_spend_seconds_importing(script
     """
     assert script(source, 3).stderr.count("preload=['heavy']") == 1
     assert script(source, 1).stderr == script(source, 3, "heavy").stderr == ""
+    with open(tmp_path / "heavy.py", "a") as file:
+        file.write("\nraise ImportError")
+    assert script(source.replace('"import heavy"', '"try: import heavy\\nexcept ImportError: pass"'), 3).stderr == ""
 
 
 def test_timing_a_replacements_imports_does_not_show_in_their_specs(script):

@@ -107,7 +107,8 @@ class SlowImportWatch:
             after_import(name, functools.partial(self._count, name, threading.get_ident(), time.thread_time()))
 
     def _count(self, module: str, thread: int, began: float) -> None:
-        if thread != threading.get_ident():  # another had waited for this import, and has its own clock
+        # Another thread that had waited for this import has its own clock.
+        if thread != threading.get_ident() or module not in sys.modules:
             return
         package = _package(module)
         self._seconds[package] += time.thread_time() - began
