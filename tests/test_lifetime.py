@@ -232,6 +232,26 @@ def test_a_full_queue_does_not_keep_a_pool_from_ending(script):
     """)
 
 
+@pytest.mark.parametrize("state", ["retired", "killed", "busy"])
+def test_ending_a_pool_does_not_wait_for_a_worker_that_cannot_flush(script, state):
+    source = """
+        import os, signal, sys, time, gpupool
+        from gpupool._workers import queue_flush
+
+        queue_flush._SECONDS = 1000  # so that a wait shows as a hang
+        queue, started = gpupool.Queue(), gpupool.Event()
+        with gpupool.Pool(1, maxtasksperchild=1 if sys.argv[1] == "retired" else None) as pool:
+            pid = pool.apply(lambda: queue.put(7) or os.getpid())
+            assert queue.get(timeout=10) == 7
+            if sys.argv[1] == "killed":
+                os.kill(pid, signal.SIGKILL)
+            elif sys.argv[1] == "busy":
+                pool.apply_async(lambda: started.set() or time.sleep(1000))
+                started.wait()
+    """
+    script(source, state, timeout=15)
+
+
 def test_a_result_keeps_its_pool_alive():
     result = gpupool.Pool(1).apply_async(lambda: time.sleep(0.1) or 5)
     results = gpupool.Pool(1).imap(abs, [-1])

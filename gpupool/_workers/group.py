@@ -7,7 +7,6 @@ The owner is called from `dispatch` alone, except that `start` may call `on_star
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -29,10 +28,10 @@ from gpupool._shm import leases
 from gpupool._spawn import logs, relay
 from gpupool._spawn.child import Child, kill_all, start_error
 from gpupool._spawn.launcher import Launcher
-from gpupool._workers.progress_page import CLOSING, EVERY_TASK, FEEDS_QUEUE, REVOKED, ProgressPage
+from gpupool._workers.progress_page import CLOSING, EVERY_TASK, REVOKED, ProgressPage
+from gpupool._workers.queue_flush import flush_queues
 
 EXIT_SECONDS = 10.0
-_FLUSH_SECONDS = 0.5  # a busy worker, or one whose queue is full, never says that it has flushed
 _FAILED_EXIT_SECONDS = 1.0  # for a worker that could not start
 _ATTEMPTS = {(False, False): 1, (False, True): 3, (True, False): 4, (True, True): 8}
 """How many starts in a row may fail before the owner is told, by whether the index has had a worker and whether the
@@ -377,25 +376,11 @@ class WorkerGroup:
                         break
                     self.wait(timeout)
                 if patience <= 0:
-                    self._flush_queues()
+                    flush_queues({worker.child.channel: worker.page for worker in self._running() if worker.page})
                 kill_all([worker.child for worker in self._running()])
         finally:
             self.release()
         return last.messages
-
-    def _flush_queues(self) -> None:
-        """A thread writes what a task has put in a queue, and may still be at it when the task's result is here."""
-        pages = {worker: worker.page for worker in self._running() if worker.page}
-        if not (writers := {worker: page for worker, page in pages.items() if page.words[FEEDS_QUEUE]}):
-            return
-        for worker in pages:
-            worker.revoke(EVERY_TASK)
-        for worker in writers:
-            with contextlib.suppress(OSError):
-                worker.child.channel.send(Kind.FLUSH_QUEUES, block=False)
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while any(page.words[FEEDS_QUEUE] for page in writers.values()) and time.monotonic() < deadline:
-            time.sleep(0.0005)
 
     def _running(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state is not State.ENDED]
