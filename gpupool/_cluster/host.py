@@ -25,7 +25,7 @@ from gpupool._errors import WorkerDiedError, WorkerStartError
 from gpupool._ipc.channel import Kind
 from gpupool._pool.local import LocalWorkers
 from gpupool._pool.policy import SETTLE
-from gpupool._pool.protocol import FORGET, Work
+from gpupool._pool.protocol import FORGET, Report, Work
 from gpupool._serialize.bundles import Bundle, Pickled
 from gpupool._serialize.definitions import PackedDefinition
 from gpupool._shm import leases, segments
@@ -128,20 +128,11 @@ class _Slot:
         self._is_ready = True
         self._events.append((Event.READY, self.source.where(slot)["pid"]))
 
-    def on_results(
-        self,
-        slot: int,
-        first: int,
-        outcomes: list[Any],
-        final: bool,
-        seconds: float,
-        gpu_fault: int,
-        all_inline: bool,
-        inline_bytes: int,
-    ) -> None:
-        self._batches -= final
-        outcomes = outcomes if all_inline else all_portable(outcomes)
-        self._events.append((Event.RESULTS, first, outcomes, final, seconds, gpu_fault, all_inline, inline_bytes))
+    def on_results(self, slot: int, report: Report) -> None:
+        self._batches -= report.final
+        if not report.all_inline:
+            report = report._replace(outcomes=all_portable(report.outcomes))
+        self._events.append((Event.RESULTS, *report))
 
     def on_inspected(self, slot: int, claimed: int) -> None:
         self._events.append((Event.INSPECTED, self._inspection, claimed))

@@ -29,7 +29,7 @@ from gpupool._cluster.store import Store
 from gpupool._errors import warn_once
 from gpupool._options import WorkerOptions
 from gpupool._pool.direct_call import LentWorker
-from gpupool._pool.protocol import Work
+from gpupool._pool.protocol import Report, Work
 from gpupool._pool.source import ClusterEvents, Probe
 from gpupool._serialize import failures
 from gpupool._serialize.bundles import Pickled
@@ -136,7 +136,7 @@ class RayWorkers:
 
     def _report(self, link: Link, kind: Event, details: list[Any], events: ClusterEvents) -> None:
         if kind == Event.RESULTS:
-            events.on_results(link.slot, *details)
+            events.on_results(link.slot, Report(*details))
         elif kind == Event.RELAYED:
             relay.deliver(*details)
         elif kind == Event.INSPECTED:

@@ -14,6 +14,7 @@ from gpupool._pool import outcomes
 from gpupool._pool.calls import Broadcast, Call, Failed
 from gpupool._pool.inbox import Inbox, Question, Unanswered
 from gpupool._pool.open_calls import OpenCalls
+from gpupool._pool.protocol import Report
 from gpupool._pool.scheduler import Scheduler
 from gpupool._pool.source import WorkerSource
 from gpupool._pool.tasks import Batch
@@ -59,17 +60,8 @@ class Adapter:
         while self._awaiting_ready and self.scheduler.all_ready:
             self._awaiting_ready.pop()()
 
-    def on_results(
-        self,
-        slot: int,
-        first: int,
-        outcomes: list[Any],
-        final: bool,
-        seconds: float,
-        gpu_fault: int,
-        all_inline: bool,
-        inline_bytes: int,
-    ) -> None:
+    def on_results(self, slot: int, report: Report) -> None:
+        first, outcomes, final, seconds, gpu_fault, all_inline, inline_bytes = report
         now = self.last_result = time.monotonic()
         self._all_inline, self._inline_size = all_inline, inline_bytes // (len(outcomes) or 1)
         self.scheduler.results(slot, first, outcomes, now, final=final, seconds=seconds, gpu_fault=gpu_fault)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpupool._ipc.descriptors import Descriptor
 from gpupool._pool.direct_call import LentWorker
-from gpupool._pool.protocol import FORGET, REPLAYS, WORK
+from gpupool._pool.protocol import FORGET, REPLAYS, WORK, Report
 from gpupool._pool.source import Events, Probe
 from gpupool._serialize.bundles import Pickled
 from gpupool._serialize.definitions import Definition, PackedDefinition
@@ -59,7 +59,7 @@ class LocalWorkers:
     def _read_journal(self, worker: Worker, claimed: int) -> None:
         first, outcomes = worker.page.journal(claimed) if worker.page else (0, [])
         if outcomes:
-            self._events.on_results(worker.index, first, outcomes, False, 0.0, 0, False, 0)
+            self._events.on_results(worker.index, Report(first, outcomes, False, 0.0, 0, False, 0))
 
     # What the group reports (see `group.Owner`)
 
@@ -73,7 +73,7 @@ class LocalWorkers:
         self._events.on_ready(worker.index)
 
     def on_message(self, worker: Worker, kind: int, message: Any) -> None:
-        self._events.on_results(worker.index, *message)
+        self._events.on_results(worker.index, Report(*message))
 
     def on_exit(self, worker: Worker) -> None:
         claimed = worker.page.words[CLAIMED] if worker.page else 0

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from gpupool._errors import WorkerDiedError, WorkerStartError
 from gpupool._pool.direct_call import LentWorker
+from gpupool._pool.protocol import Report
 from gpupool._script.state import ScriptState
 from gpupool._serialize.bundles import Pickled
 from gpupool._serialize.definitions import Definition
@@ -21,18 +22,8 @@ class Events(Protocol):
 
     def on_ready(self, slot: int) -> None: ...
 
-    def on_results(
-        self,
-        slot: int,
-        first: int,
-        outcomes: list[Any],
-        final: bool,
-        seconds: float,
-        gpu_fault: int,
-        all_inline: bool,
-        inline_bytes: int,
-    ) -> None:
-        """The arguments after `slot` are those of `protocol.Report`. Outcomes from the journal may be repeats."""
+    def on_results(self, slot: int, report: Report) -> None:
+        """Outcomes from the journal may be repeats."""
 
     def on_inspected(self, slot: int, claimed: int) -> None: ...
 
