@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import pathlib
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -86,6 +88,17 @@ def _later_pool() -> Iterator[Run]:
             pool.broadcast(int)
 
     yield run
+
+
+def _interpreter(*arguments: str) -> Iterator[Run]:
+    folder = pathlib.Path(__file__).parent / "programs"  # in the checkout's root, `-c` and `-m` would find its gpupool
+    yield lambda: subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+
+
+workload("a script that only imports Pool")(lambda: _interpreter("-c", "from gpupool import Pool"))
+workload("a whole script, with torch and one pool", "torch")(
+    lambda: _interpreter("-m", "gpupool", "run", "one_pool.py", "spawn", "2")
+)
 
 
 @workload("a Process, from start to end")
